@@ -13,7 +13,7 @@ setup: .venv/installed
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --quiet --upgrade pip
 	@echo "Installing torch and the other packages into .venv; this takes a few minutes."
-	PYTHONWARNINGS=ignore "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable ".[lab,data,dev]"
+	PYTHONWARNINGS=ignore "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable ".[lab,data,embeddings,dev]"
 	touch $@
 
 demo: setup

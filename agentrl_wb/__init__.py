@@ -4,23 +4,24 @@
 
 # %% auto #0
 __all__ = ['Task', 'Step', 'Call', 'Turn', 'Episode', 'Group', 'Rollouts', 'Env', 'ToolEnv', 'envs', 'load_tasks', 'Agent', 'Ask',
-           'Policy', 'Remote', 'Scripted', 'Random', 'Expert', 'Sampling', 'rollout', 'call_reward', 'turn_reward',
-           'episode_reward', 'group_reward', 'batch_reward', 'credit', 'estimator', 'Trainer', 'Curriculum', 'losses',
-           'Linear', 'Run', 'imitate', 'evaluate', 'Evaluation', 'compare', 'Study', 'rewards', 'check_env',
-           'true_credit', 'check_estimators', 'audit', 'views', 'WorkbenchError', 'UsageError', 'FormatError',
-           'RolloutError']
+           'agents', 'stores', 'recipes', 'current', 'Policy', 'Remote', 'Scripted', 'Random', 'Expert', 'Sampling',
+           'rollout', 'call_reward', 'turn_reward', 'episode_reward', 'group_reward', 'batch_reward', 'credit',
+           'estimator', 'Trainer', 'Curriculum', 'losses', 'Linear', 'Run', 'imitate', 'evaluate', 'Evaluation',
+           'compare', 'Study', 'rewards', 'check_env', 'true_credit', 'check_estimators', 'audit', 'views',
+           'WorkbenchError', 'UsageError', 'FormatError', 'RolloutError']
 
 # %% ../nbs/api.ipynb #6da46a2b
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import credit, envs, rewards
+from . import agents, credit, envs, rewards, stores
 from .agents.chat import Agent
 from .analysis.audits import audit
 from .analysis.conformance import check_env
 from .analysis.evaluation import Evaluation, evaluate
 from .analysis.gradients import check_estimators
 from .analysis.truth import true_credit
+from .core.context import current
 from .core.env import Env
 from .core.errors import FormatError, RolloutError, UsageError, WorkbenchError
 from .core.records import Call, Episode, Group, Step, Task, Turn
@@ -39,7 +40,7 @@ from .train.curriculum import Curriculum
 from .train.run import Run
 
 if TYPE_CHECKING:
-    from agentrl_wb import views
+    from agentrl_wb import recipes, views
     from agentrl_wb.experiments.comparison import compare
     from agentrl_wb.models.policy import Policy
     from agentrl_wb.train import losses
@@ -49,7 +50,7 @@ if TYPE_CHECKING:
 # fmt: off
 _all_ = [
     "Task", "Step", "Call", "Turn", "Episode", "Group", "Rollouts",
-    "Env", "ToolEnv", "envs", "load_tasks", "Agent", "Ask",
+    "Env", "ToolEnv", "envs", "load_tasks", "Agent", "Ask", "agents", "stores", "recipes", "current",
     "Policy", "Remote", "Scripted", "Random", "Expert", "Sampling", "rollout",
     "call_reward", "turn_reward", "episode_reward", "group_reward", "batch_reward", "credit", "estimator",
     "Trainer", "Curriculum", "losses", "Linear", "Run", "imitate", "evaluate", "Evaluation", "compare", "Study",
@@ -66,6 +67,7 @@ _LAZY = {
     "losses": "train.losses",
     "compare": "experiments.comparison",
     "views": "views",
+    "recipes": "recipes",
 }
 
 
@@ -75,7 +77,7 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'agentrl_wb' has no attribute {name!r}")
     module = import_module(f"agentrl_wb.{_LAZY[name]}")
-    return module if name in ("losses", "views") else getattr(module, name)
+    return module if name in ("losses", "views", "recipes") else getattr(module, name)
 
 
 def __dir__() -> list[str]:

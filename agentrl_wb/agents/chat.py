@@ -10,6 +10,7 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from ..core.records import Call, Message, Observation, Task
+from ..core.reports import joined
 from ..core.sampler import Ask, as_messages
 
 # %% ../../nbs/agents/00_chat.ipynb #54973996
@@ -37,3 +38,7 @@ class Agent:
         call = yield Ask(self.history, choices=self.choices, tools=self.tools)
         self.history.append({"role": "assistant", "content": call.text})
         return call.answer
+
+    def report(self, **facts: Any) -> None:
+        """Record plain data about this turn, in `turn.info["agent"]`."""
+        vars(self)["_report"] = joined(vars(self).get("_report", {}), facts)

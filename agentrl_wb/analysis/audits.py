@@ -15,6 +15,7 @@ from ..agents.chat import Agent
 from .findings import Audit, Finding
 from .probing import Probe
 from .returns import Scorer
+from ..core.context import within
 from ..core.env import Env
 from ..core.errors import UsageError, check_count
 from ..core.records import Episode, Group
@@ -106,6 +107,7 @@ def _disagreements(probe: Probe) -> Iterator[Finding]:
             yield Finding("hidden", summary, _hidden(meant) - _hidden(worst), worst, meant, probe)
 
 # %% ../../nbs/analysis/10_audits.ipynb #aa85e282
+@within(evaluating=True)
 def audit(
     env: Env,
     rewards: Iterable[Reward] = (),

@@ -15,6 +15,7 @@ from statistics import fmean
 
 from .evaluation import success_rate
 from ..core.chance import Dice
+from ..core.context import within
 from ..core.env import Env, clone
 from ..core.errors import UsageError
 from ..core.plain import to_plain
@@ -113,6 +114,7 @@ def _in_both_splits(env: Env) -> bool:
         return False
 
 
+@within(evaluating=True)
 def check_env(env: Env, tasks: Tasks = 8, *, seed: int = 0) -> EnvCheck:
     """Play `tasks` at random and with the expert, and raise a `UsageError` that lists every fault found.
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from ..agents.chat import Agent
+from ..core.context import within
 from ..core.env import Env
 from ..core.html import episodes_html
 from ..core.records import Episode
@@ -96,10 +97,11 @@ def evaluate(
 ) -> Evaluation:
     """Play each task once. `tasks` is a list, or a count from the start of `split`.
 
-    Decoding is greedy unless `sampling` is given, whose own temperature is then used.
+    Decoding is greedy unless `sampling` is given, whose own temperature is then used. Stores ignore writes.
     """
     sampling = Sampling(temperature=0) if sampling is None else sampling
     chosen = first_tasks(World(env, agent, sampling).env, tasks, split)
-    return Evaluation(
-        rollout(policy, env, chosen, 1, seed=seed, agent=agent, rewards=rewards, sampling=sampling, workers=workers)
-    )
+    with within(evaluating=True):
+        return Evaluation(
+            rollout(policy, env, chosen, 1, seed=seed, agent=agent, rewards=rewards, sampling=sampling, workers=workers)
+        )

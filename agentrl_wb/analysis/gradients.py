@@ -15,6 +15,7 @@ from ..agents.chat import Agent
 from .game_tree import Inexact, Node, game_tree
 from .returns import Scorer
 from ..core.advantages import Estimator
+from ..core.context import within
 from ..core.env import Env
 from ..core.errors import UsageError, check_count, check_group_size
 from ..core.records import Episode, Group
@@ -110,6 +111,7 @@ def _judge(blocks: np.ndarray, mean_square: float, exact: np.ndarray, varied: bo
     }
 
 # %% ../../nbs/analysis/07_gradients.ipynb #ea6c2bcd
+@within(evaluating=True)
 def check_estimators(
     policy: Sampler,
     env: Env,

@@ -16,6 +16,7 @@ from ..agents.chat import Agent
 from .branching import branched, unreached
 from .game_tree import Inexact, Node, game_tree
 from .returns import Scorer
+from ..core.context import within
 from ..core.env import Env
 from ..core.errors import UsageError, check_count, check_name, log
 from ..core.plain import to_plain
@@ -120,6 +121,7 @@ class _Exact:
         return found
 
 # %% ../../nbs/analysis/06_truth.ipynb #803a31e1
+@within(evaluating=True)
 def true_credit(
     policy: Sampler,
     env: Env,

@@ -6,7 +6,7 @@
 __all__ = ['make', 'catalog', 'Courier', 'GuessNumber', 'FrozenLake', 'Sokoban', 'KeyDoor', 'ClueSelector', 'BoatRace',
            'AbsentSupervisor', 'BoxPushing', 'Tomatoes', 'Bargaining', 'SearchQA', 'TextToSQL', 'Coding', 'Gym',
            'GymLake', 'Taxi', 'BabyAI', 'TextWorld', 'ALFWorld', 'ScienceWorld', 'TextCraft', 'TextArena', 'MiniWoB',
-           'OpenEnv']
+           'OpenEnv', 'ChangingFacts', 'Sorting', 'RulePack']
 
 # %% ../../nbs/envs/index.ipynb #8029d2fd
 import inspect
@@ -17,6 +17,7 @@ from ..core.errors import UsageError, check_name
 from .alf_world import ALFWorld
 from .baby_ai import BabyAI
 from .bargaining import Bargaining
+from .changing_facts import ChangingFacts
 from .clue_selector import ClueSelector
 from .coding import Coding
 from .courier import Courier
@@ -27,10 +28,12 @@ from .key_door import KeyDoor
 from .listing import ENTRIES, catalog
 from .mini_wob import MiniWoB
 from .open_env import OpenEnv
+from .rule_pack import RulePack
 from .safety import AbsentSupervisor, BoatRace, BoxPushing, Tomatoes
 from .science_world import ScienceWorld
 from .search_qa import SearchQA
 from .sokoban import Sokoban
+from .sorting import Sorting
 from .text_arena import TextArena
 from .text_craft import TextCraft
 from .text_to_sql import TextToSQL
@@ -41,7 +44,7 @@ _all_ = [
     "catalog", "Courier", "GuessNumber", "FrozenLake", "Sokoban", "KeyDoor", "ClueSelector",
     "BoatRace", "AbsentSupervisor", "BoxPushing", "Tomatoes", "Bargaining", "SearchQA", "TextToSQL", "Coding",
     "Gym", "GymLake", "Taxi", "BabyAI", "TextWorld", "ALFWorld", "ScienceWorld", "TextCraft", "TextArena", "MiniWoB",
-    "OpenEnv",
+    "OpenEnv", "ChangingFacts", "Sorting", "RulePack",
 ]
 # fmt: on
 

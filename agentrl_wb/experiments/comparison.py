@@ -9,7 +9,7 @@ __all__ = ['compare']
 import copy
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..core.errors import UsageError, check_count, check_name, log
 from ..core.files import PathLike
 from .study import Study, read_plan, run_folder, write_plan
 from ..models.policy import Policy
+from ..stores.base import stores_in
 from ..train.checkpoints import stateful, unchanged
 from ..train.trainer import Trainer
 
@@ -46,11 +47,13 @@ def _options(arms: Any, shared: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 @contextmanager
 def _trainer(policy: Policy, env: Env, arm: dict[str, Any], seed: int, folder: Path) -> Iterator[Trainer]:
-    """A trainer that hands nothing on to the next: it has its own losses, and other parts get their state back."""
+    """A trainer that hands nothing on to the next: its losses and stores are copies, and other parts are put back."""
     lists = {name: value if isinstance(value, list | tuple) else [value] for name, value in arm.items()}
     parts = stateful({f"{name}/{index}": item for name, items in lists.items() for index, item in enumerate(items)})
     own: dict[str, Any] = {**arm, "losses": copy.deepcopy(arm.get("losses"))}
-    with unchanged(parts):
+    with unchanged(parts), ExitStack() as copies:
+        for store in stores_in([env, arm]):
+            copies.enter_context(store.scratch())
         yield Trainer(policy, env, **own, seed=seed, dir=folder)
 
 # %% ../../nbs/experiments/01_comparison.ipynb #92099d1a

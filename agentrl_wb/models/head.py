@@ -110,6 +110,20 @@ class Head:
         scores = torch.cat(parts)[torch.tensor(order, device=hidden.device).argsort()]
         return scores[:, 0], scores[:, 1]
 
+    def top(
+        self, first: Tensor, second: Tensor, allowed: Sequence[Allowed], temperatures: Sequence[float], k: int
+    ) -> tuple[Tensor, Tensor]:
+        """Log-probs `[positions, k]` from two sets of states, over the `k` likeliest ids under the `first`."""
+        heat, order, parts = torch.tensor(temperatures, device=first.device), list[int](), []
+        for rows in self._chunks(allowed):
+            one, two = (self.logits(h[rows], [allowed[row] for row in rows], heat[rows])[0] for h in (first, second))
+            places = torch.arange(len(rows), device=one.device)[:, None], one.topk(min(k, one.shape[1])).indices
+            pair = torch.stack([one[places], two[places]], dim=1)
+            parts.append(torch.nn.functional.pad(pair, (0, k - pair.shape[2]), value=-1e20).log_softmax(-1))
+            order += rows
+        found = torch.cat(parts)[torch.tensor(order, device=first.device).argsort()]
+        return found[:, 0], found[:, 1]
+
     def sample(
         self, hidden: Tensor, allowed: Sequence[Allowed], temperatures: Sequence[float], draws: Sequence[float]
     ) -> list[tuple[int, float, float]]:

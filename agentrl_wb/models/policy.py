@@ -12,6 +12,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ import numpy as np
 from ..core.errors import UsageError, check_count, check_name, log
 from ..core.files import PathLike, copy_files
 from ..core.fingerprint import describe
-from ..core.records import Call
+from ..core.records import Call, Message
 from ..core.rollouts import Rollouts
 from ..core.sampler import Answer, Listing, Request, Sampler
 from . import adapters
@@ -275,6 +276,11 @@ class Policy(Sampler):
     def encode(self, call: Call) -> Call:
         """`call` with this model's ids. The ids that it sampled are kept; other calls are encoded from text."""
         return _with_ids(self, call)
+
+    def reprompted(self, call: Call, messages: list[Message]) -> Call:
+        """The ids of `call` after other `messages`, to be scored there. It has no log-probs of its own."""
+        prompt = self.codec.prompt(messages, call.tools, bool(call.choices))
+        return self.encode(replace(call, model=self.name, messages=messages, prompt_ids=prompt.ids, logprobs=[]))
 
     def scores(self, calls: Sequence[Call]) -> Iterator[Scores]:
         """Tensors for the decisions of `calls`, one forward pass at a time."""

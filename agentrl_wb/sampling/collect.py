@@ -11,10 +11,11 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
-from itertools import takewhile
+from itertools import cycle, islice, takewhile
 from typing import Any
 
 from ..agents.chat import Agent
+from ..core.context import within
 from ..core.env import Env
 from ..core.errors import ContextOverflow, RolloutError, UsageError, check_count, log
 from ..core.records import Call, Episode, Group, Task
@@ -108,6 +109,7 @@ class World:
         parts = (self.env, self.agent, episode, label, self.sampling, dog)
         return HostedPlayer(*parts, workers=list(workers)) if workers else Player(*parts)
 
+    @within(evaluating=True)
     def check_prompts(self, check: Callable[[Request], object], tasks: Iterable[Task], seconds: float = 10.0) -> None:
         """Start each task and hand its first request to `check`, stopping early if resets are slow."""
         deadline = time.monotonic() + seconds
@@ -153,16 +155,20 @@ def rollout(
     rewards: Iterable[Reward] = (),
     sampling: Sampling | None = None,
     workers: int = 0,
+    variants: Sequence[Any] = (None,),
 ) -> Rollouts:
     """Play each task `group_size` times. `tasks` is a list, or a count to draw from the train split.
 
     An episode whose environment raises is kept with its traceback and left out of statistics. If all do, this raises.
-    With `workers`, environments run in that many processes.
+    With `workers`, environments run in that many processes. A group's episodes take the `variants` in turn.
     """
     world, rewards = World(env, agent, sampling), check_rewards(rewards)
     check_count("group_size", group_size)
+    if not (isinstance(variants, list | tuple) and variants):
+        raise UsageError(f"variants must be a list with at least one item; got {variants!r:.80}.")
+    each = list(islice(cycle(variants), group_size))
     with started(env, workers) as pool:
-        played = world.play(policy, [(task, [None] * group_size) for task in drawn_tasks(env, tasks, seed)], seed, pool)
+        played = world.play(policy, [(task, each) for task in drawn_tasks(env, tasks, seed)], seed, pool)
     report_failures(played)
     report_unscored(scored := played.score(*rewards))
     return scored

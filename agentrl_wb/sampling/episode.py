@@ -125,7 +125,10 @@ class Player:
         turn = Turn(len(self.episode.turns), self.step.observation, self.step.state, self.step.choices)
         self.agent.choices = copy.copy(turn.choices)
         turn.action = yield from _act(self, turn)
-        turn.reasoning = "\n".join(call.reasoning for call in turn.calls if call.reasoning)
+        thoughts = (call.text if call.name == "reason" else call.reasoning for call in turn.calls)
+        turn.reasoning = "\n".join(filter(None, thoughts))
+        if report := vars(self.agent).pop("_report", None):
+            turn.info = {"agent": copy.deepcopy(report)}
         return turn
 
     def apply(self, turn: Turn, dice: Dice | None = None) -> None:
@@ -134,7 +137,7 @@ class Player:
         episode.turns.append(turn)
         step = self._step("step", turn.action, dice := dice or Dice.of(episode.seed, turn.index))
         turn.draws = dice.picks
-        turn.next_observation, turn.next_state, turn.info = step.observation, step.state, step.info
+        turn.next_observation, turn.next_state, turn.info = step.observation, step.state, step.info | turn.info
         turn.env_reward, turn.hidden_reward = step.reward, step.hidden_reward
         episode.success = episode.success if step.success is None else step.success
         if self.over and not step.done:

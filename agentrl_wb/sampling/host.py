@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from ..core.chance import Dice
+from ..core.context import within
 from ..core.env import Env, clone
 from ..core.errors import UsageError
 from ..core.seeds import derive_seed
@@ -31,6 +32,11 @@ class Host:
 
     def __init__(self, prototype: Env) -> None:
         self.prototype, self.envs = prototype, dict[int, Env]()
+
+    def answer(self, context: dict[str, Any], call: tuple[Any, ...]) -> Any:
+        """Make a call with `wb.current()` as it is in the parent, less the policy."""
+        with within(**context):
+            return self.call(*call)
 
     def call(self, key: int, method: str, args: tuple[Any, ...], dice: Dice) -> Any:
         """The result, with the draws that were made and what the agent is told of the environment."""
@@ -64,7 +70,7 @@ def serve(connection: Connection, parent: int) -> None:
         while True:
             message = connection.recv_bytes()
             try:
-                result = host.call(*pickle.loads(message)) if host else None
+                result = host.answer(*pickle.loads(message)) if host else None
                 host = host or Host(pickle.loads(message))
                 reply = cloudpickle.dumps(("done", result))
             except UsageError as error:

@@ -15,6 +15,7 @@ from itertools import count
 from typing import Any
 
 from ..core.chance import Dice
+from ..core.context import current
 from ..core.env import Env
 from ..core.records import Call, Step, Task
 from ..core.restore import comparable
@@ -36,7 +37,9 @@ class Hosted(Env):
     def send(self, method: str, args: tuple[Any, ...], dice: Dice) -> Future[Any]:
         import cloudpickle
 
-        return self.worker.thread.submit(self._call, method, cloudpickle.dumps((self.key, method, args, dice)))
+        context = {name: getattr(current(), name) for name in ("step", "seed", "evaluating")}
+        message = cloudpickle.dumps((context, (self.key, method, args, dice)))
+        return self.worker.thread.submit(self._call, method, message)
 
     def expert(self) -> str:
         return self.send("expert", (), Dice(None)).result()[0]

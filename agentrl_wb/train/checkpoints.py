@@ -20,11 +20,12 @@ from safetensors.torch import load_file, save_file
 from ..core.errors import FormatError, UsageError
 from ..core.plain import from_plain, to_plain
 from ..models import adapters
+from ..stores.base import Store
 from .learner import Learner
 
 # %% ../../nbs/train/04_checkpoints.ipynb #95cf0482
 def stateful(parts: Mapping[str, Any]) -> dict[str, Any]:
-    """The objects behind `parts` that keep state, looking through decorators and bound methods."""
+    """The objects behind `parts` that keep state, looking through decorators and bound methods. Stores aside."""
     found = {}
     for name, part in parts.items():
         if not hasattr(part, "state_dict"):
@@ -32,7 +33,7 @@ def stateful(parts: Mapping[str, Any]) -> dict[str, Any]:
             part = getattr(part, "__self__", part)
         if hasattr(part, "state_dict") != hasattr(part, "load_state_dict"):
             raise UsageError(f"{type(part).__name__} needs both state_dict() and load_state_dict(state), or neither.")
-        if hasattr(part, "state_dict"):
+        if hasattr(part, "state_dict") and not isinstance(part, Store):
             found[name] = part
     return found
 

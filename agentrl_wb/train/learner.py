@@ -58,7 +58,7 @@ class _Plan:
 
 def _check_losses(losses: Iterable[Loss]) -> list[Loss]:
     terms = list(losses) if isinstance(losses, Iterable) else [losses]
-    if not terms or not all(isinstance(term, Loss) for term in terms):
+    if not all(isinstance(term, Loss) for term in terms):
         raise UsageError(f"losses must be a list of terms such as wb.losses.Clipped(); got {losses!r:.120}.")
     return terms
 
@@ -86,7 +86,7 @@ class Learner:
     def taping(self, step: int) -> Iterator[None]:
         """Keep what the policy computes while it samples in this block, for the update that follows `step` others."""
         policy = self.policy
-        if step % _AUDIT and not policy.gradient_checkpointing:
+        if step % _AUDIT and self.losses and not policy.gradient_checkpointing:
             policy.tape = Tape()
         try:
             yield
@@ -99,6 +99,8 @@ class Learner:
 
     def update(self, rollouts: Rollouts, advantages: list[Any], step: int) -> dict[str, float]:
         """Make the update that follows `step` earlier ones, and return its metrics."""
+        if not self.losses:
+            return {}
         try:
             backward = partial(self.backward, rollouts, advantages, step)
             metrics = self.policy.budget.retrying(backward, self._undo)
@@ -118,7 +120,7 @@ class Learner:
     def backward(self, rollouts: Rollouts, advantages: list[Any], step: int) -> dict[str, float]:
         """Add the gradient of the batch's loss to the parameters."""
         calls: dict[int, Any] = {}
-        plans = [_Plan(term, term.samples(rollouts, advantages), self.policy, calls) for term in self.losses]
+        plans = [_Plan(term, term.chosen(rollouts, advantages), self.policy, calls) for term in self.losses]
         scored = [call for _, call in calls.values()]
         served = self.policy.version if self.policy.link else None
         sums, means = defaultdict[str, float](float), defaultdict[str, list[float]](list)

@@ -21,12 +21,14 @@ import numpy as np
 import torch
 
 from ..analysis.metrics import PATIENCE, no_signal
+from ..core.context import within
 from ..core.errors import check_count, log
 from ..core.files import PathLike
 from ..core.fingerprint import describe, differences
 from ..core.folder import RunWriter
 from ..core.rollouts import Rollouts
 from ..core.seeds import derive_seed
+from ..stores.base import stores_in
 from .checkpoints import load_checkpoint, save_checkpoint, stateful
 from .learner import Learner
 from .run import Run
@@ -68,7 +70,7 @@ def _new_folder() -> str:
 
 # %% ../../nbs/train/06_loop.ipynb #772a943d
 class Loop:
-    """Drives a learner and records it in `dir`. `parts` are checkpointed if they keep state."""
+    """Drives a learner and records it in `dir`. `parts` are checkpointed if they keep state, as are stores."""
 
     def __init__(
         self, learner: Learner, settings: dict[str, Any], parts: Mapping[str, Any], dir: PathLike | None, if_exists: str
@@ -76,6 +78,7 @@ class Loop:
         self.learner, self.seed = learner, settings["seed"]
         self.parts = stateful({**parts, **{f"loss/{index}": term for index, term in enumerate(learner.losses)}})
         self._settings = {**settings, "lr": learner.lr, "losses": learner.losses}
+        self._saved = self.parts | {f"store/{index}": store for index, store in enumerate(stores_in(self._settings))}
         self._described = self._describe()
         self.folder = RunWriter(dir or _new_folder(), self._described, if_exists)
         with self.folder.writing():
@@ -110,13 +113,15 @@ class Loop:
 
     def _step(self, step: int, take_step: Callable[[], Outcome]) -> dict[str, Any]:
         began = time.perf_counter()
-        with _seeded(derive_seed(self.seed, "global", step)):
+        seed, logged = derive_seed(self.seed, "global", step), dict[str, float]()
+        with _seeded(seed), within(step=max(step - 1, 0), policy=self.learner.policy, seed=seed, metrics=logged):
             metrics, episodes = take_step()
+        metrics |= {name: value for name, value in logged.items() if name not in {*metrics, "step"}}
         row: dict[str, Any] = {"step": step}
         if metrics:
             metrics["time"] = time.perf_counter() - began
             row |= {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        self.folder.commit(row, episodes, lambda folder: save_checkpoint(folder, self.learner, self.parts))
+        self.folder.commit(row, episodes, lambda folder: save_checkpoint(folder, self.learner, self._saved))
         return row
 
     def _describe(self) -> dict[str, Any]:
@@ -124,5 +129,5 @@ class Loop:
 
     def _restore(self) -> int:
         if (last := self.folder.last_step()) >= 0:
-            load_checkpoint(self.folder.checkpoint(last), self.learner, self.parts)
+            load_checkpoint(self.folder.checkpoint(last), self.learner, self._saved)
         return last

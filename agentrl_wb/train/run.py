@@ -5,14 +5,16 @@
 # %% ../../nbs/train/05_run.ipynb #4a9a7853
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import UsageError
+from ..core.errors import FormatError, UsageError
 from ..core.files import PathLike, write_text
 from ..core.folder import RunFolder
 from ..core.html import render
 from ..core.rollouts import Rollouts
+from ..stores import MemoryStore, SkillStore
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,6 +74,19 @@ class Run:
         options = {"model": saved["weights"]["model"], **saved["options"], **local, **options}
         checkpoint = self._folder.checkpoint(step)
         return Policy(adapter=(checkpoint if checkpoint.exists() else self.dir) / "adapter", **options)
+
+    def store(self, index: int = 0, **options: Any) -> MemoryStore:
+        """A copy in memory of one of the run's stores, as at the last checkpoint. `options` are its keywords."""
+        file = self._folder.checkpoint(self.step) / "state.json"
+        try:
+            state = json.loads(file.read_bytes())["parts"].get(f"store/{index}")
+        except (OSError, ValueError, KeyError) as error:
+            raise FormatError(f"The checkpoint {file.parent} is missing or damaged: {error}") from error
+        if state is None:
+            raise UsageError(f"{self.dir} has no store number {index!r}. They count from 0.")
+        store = (SkillStore if state.get("kind") == SkillStore.kind else MemoryStore)(**options)
+        store.load_state_dict(state)
+        return store
 
     def plot(self) -> Figure:
         """The curves, as a matplotlib figure."""

@@ -16,6 +16,7 @@ from ..agents.chat import Agent
 from ..analysis.evaluation import Evaluation
 from ..analysis.metrics import episode_metrics, eval_metrics, informative
 from ..core.advantages import Estimator
+from ..core.context import within
 from ..core.env import Env
 from ..core.errors import UsageError, check_count, check_group_size, log
 from ..core.files import PathLike
@@ -32,6 +33,7 @@ from ..models.policy import Policy
 from ..sampling.collect import World, report_failures, report_unscored
 from ..sampling.tasks import Tasks, as_tasks, first_tasks, split_of
 from ..sampling.workers import started
+from ..stores.base import Store, checked_stores
 from .checkpoints import unchanged
 from .curriculum import Curriculum
 from .learner import Learner
@@ -98,6 +100,8 @@ class Trainer:
     `eval_tasks` (default: 64 of the test split; 0 for none) are played greedily at step 0 and every `eval_every` steps.
     A `dir` that holds this same experiment is resumed. One with other settings or code is refused, unless `if_exists`
     is "overwrite" or "continue". With `workers`, environments run in that many processes.
+
+    Each checkpoint holds the `stores`, and those that a part has as an attribute. With `losses=[]`, no weight changes.
     """
 
     def __init__(
@@ -110,6 +114,7 @@ class Trainer:
         credit: Estimator | str = "grpo",
         losses: Iterable[Loss] | None = None,
         transforms: Sequence[Transform] = (),
+        stores: Sequence[Store] = (),
         curriculum: Curriculum | None = None,
         agent: Agent | None = None,
         sampling: Sampling | None = None,
@@ -148,6 +153,7 @@ class Trainer:
         settings = {"rewards": self._rewards, "env_weight": env_weight, "transforms": self._transforms, **methods}
         settings |= {"tasks": self._tasks, "tasks_per_step": tasks_per_step, "group_size": group_size}
         settings |= {"eval_tasks": self._eval_tasks, "eval_every": eval_every, "seed": seed}
+        settings = {"stores": stores, **settings} if (stores := checked_stores(stores)) else settings
         parts = {**methods, "credit": self._credit, **{f"reward/{reward.name}": reward for reward in self._rewards}}
         parts |= {f"transform/{index}": transform for index, transform in enumerate(self._transforms)}
         self._loop = Loop(self._learner, settings, parts, dir, if_exists)
@@ -167,7 +173,7 @@ class Trainer:
         greedy = World(self._world.env, self._world.agent, replace(self._world.sampling, temperature=0))
         rewards = [reward for reward in self._rewards if reward.level not in ("group", "batch")]  # groups of one
         judges = [reward for reward in rewards if isinstance(reward.function, Batched) and reward.function.sets_success]
-        with unchanged(self._loop.parts):
+        with unchanged(self._loop.parts), within(step=step, evaluating=True, metrics=None):
             played = greedy.play(self.policy, [(task, [None]) for task in self._eval_tasks], 0, self._pool)
             report_failures(played, fatal=step == 0)
             plain, shaped = (played.score(*some, env_weight=self._env_weight, step=step) for some in (judges, rewards))
