@@ -57,7 +57,7 @@ class MemoryEditor(Memory):
             call = yield self._question(observation, list(shown.values()))
             try:
                 operations = parse_operations(call.answer, _VERBATIM if self.verbatim else _WRITTEN, len(shown))
-                self.draft, self.feedback = self._edited(operations, list(shown), observation, call.id), ""
+                self.draft, self.feedback = self._edited(operations, shown, observation, call.id), ""
                 break
             except Malformed as error:
                 self.feedback = f"Your last reply changed nothing. {error}"
@@ -86,18 +86,19 @@ class MemoryEditor(Memory):
 
     def _question(self, observation: str, texts: list[str]) -> Any:
         listing = "\n".join(f"{number}. {text}" for number, text in enumerate(texts, 1))
-        parts = [f"Memory:\n{listing or '(empty)'}", f"New: {observation}", self.feedback]
+        parts = [f"Memory:\n{listing or '(empty)'}", self.feedback, f"New: {observation}"]
         if not self.verbatim:
             return self.write(*parts, f"Edit your memory, with one operation on a line: {', '.join(_WRITTEN.values())}")
         numbered = [f"{verb} {number}" for verb in ("update", "delete") for number in range(1, len(texts) + 1)]
         choices = ["skip", *["add"] * (len(self._own(self.draft)) < self.capacity), *numbered]
-        return self.write(*parts, "Skip, add, update or delete?", choices=choices)
+        return self.write("Edit your memory: skip, add, update or delete.", *parts, choices=choices)
 
-    def _edited(self, operations: list[Operation], ids: list[int], observation: str, call: str) -> dict[int, Any]:
+    def _edited(self, operations: list[Operation], shown: dict[int, str], seen: str, call: str) -> dict[int, Any]:
         draft = dict(self.draft)
         for operation in (operation for operation in operations if operation.verb != "skip"):
-            id = ids[operation.places[0]] if operation.places else min([0, *draft]) - 1
-            draft[id] = {"text": None if operation.verb == "delete" else operation.text or observation, "call": call}
+            id = list(shown)[operation.places[0]] if operation.places else min([0, *draft]) - 1
+            text = None if operation.verb == "delete" else operation.text or seen
+            draft[id] = {"text": text, "old": shown.get(id), "call": call}
         if len(self._own(draft)) > self.capacity:
             raise Malformed(f"The memory holds only {self.capacity}. Update or delete an entry.")
         return draft

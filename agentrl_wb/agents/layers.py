@@ -47,8 +47,8 @@ class Layer(Agent):
         yield from self.observe(text_of(observation)) or ()
         self.inner.choices = self.choices
         thinking: Any = self.inner.act(observation)
-        action, call = thinking, None
-        while inspect.isgenerator(thinking):
+        action, call, asks = thinking, None, inspect.isgenerator(thinking)
+        while asks:
             try:
                 ask = thinking.send(call)
             except StopIteration as finished:

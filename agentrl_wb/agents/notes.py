@@ -85,8 +85,8 @@ class Hints(Memory):
 
     title = "Hint"
 
-    def __init__(self, limit: int = 300, *, request: str = "", **options: Any) -> None:
-        super().__init__(**{"window": None} | options)
+    def __init__(self, limit: int = 300, *, request: str = "", window: int | None = None, **options: Any) -> None:
+        super().__init__(window=window, **options)
         check_count("limit", limit)
         self.limit, self.request = limit, request or "Write a short hint for the next task."
 

@@ -9,7 +9,7 @@ __all__ = ['NO_SKILLS', 'Choose', 'skills_text', 'Skills']
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from .layers import Asking, Layer
 from .prompts import with_text
@@ -70,6 +70,10 @@ class Skills(Layer):
     def ask(self, ask: Ask) -> Asking:
         text = "" if self.variant == NO_SKILLS else skills_text(self.found)
         return (yield replace(ask, messages=with_text(ask.messages, text, system=self.per == "task")))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self.choose)] = self.choose  # it may be a method of something that keeps state
+        return super().__deepcopy__(memo)
 
     def _look_up(self, task: Task, observation: str) -> list[Entry]:
         scope = self.scope(task, observation) if self.scope else None

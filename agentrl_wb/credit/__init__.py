@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['make', 'GRPO', 'DrGRPO', 'RLOO', 'ReinforcePP', 'GAE', 'GiGPO', 'BiPACE', 'RewardFlow', 'ECHO', 'CWGRPO', 'SPO',
-           'SCPO', 'TStar', 'AReW', 'ProgressAdvantage', 'PathRouter']
+           'SCPO', 'TStar', 'AReW', 'ProgressAdvantage', 'PathRouter', 'PerPosition', 'ByVariant']
 
 # %% ../../nbs/credit/index.ipynb #7254ba1e
 import inspect
@@ -14,6 +14,7 @@ from ..core.advantages import Estimator
 from ..core.errors import UsageError, check_name
 from .arew import AReW
 from .bipace import BiPACE
+from .by_variant import ByVariant
 from .cw_grpo import CWGRPO
 from .dr_grpo import DrGRPO
 from .echo import ECHO
@@ -21,6 +22,7 @@ from .gae import GAE
 from .gigpo import GiGPO
 from .grpo import GRPO
 from .path_router import PathRouter
+from .per_position import PerPosition
 from .progress_advantage import ProgressAdvantage
 from .reinforce_pp import ReinforcePP
 from .reward_flow import RewardFlow
@@ -32,7 +34,7 @@ from .t_star import TStar
 # fmt: off
 _all_ = [
     "GRPO", "DrGRPO", "RLOO", "ReinforcePP", "GAE", "GiGPO", "BiPACE", "RewardFlow", "ECHO", "CWGRPO", "SPO", "SCPO",
-    "TStar", "AReW", "ProgressAdvantage", "PathRouter",
+    "TStar", "AReW", "ProgressAdvantage", "PathRouter", "PerPosition", "ByVariant",
 ]
 # fmt: on
 _TRAINABLE = [globals()[name] for name in _all_ if name != "ProgressAdvantage"]

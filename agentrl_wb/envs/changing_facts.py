@@ -14,6 +14,7 @@ from ..core.errors import UsageError, check_count
 from ..core.records import Step, Task
 
 _NAMES = "Ann Bob Eve Tom Sara Paul Lucy Mark Nina Ivan Rosa Omar Kate Hugo Jane Carl".split()
+_TALK = ("says hello.", "is late again.", "waved at you.", "had a long day.", "will call later.", "told a joke.")
 _ATTRIBUTES = {
     "city": "Paris Rome Oslo Tokyo Cairo Lima Berlin Madrid".split(),
     "pet": "cat dog fish horse rabbit parrot mouse snake".split(),
@@ -25,34 +26,48 @@ _ATTRIBUTES = {
 
 # %% ../../nbs/envs/28_changing_facts.ipynb #a87aae00
 class ChangingFacts(Env):
-    """`people` have a fact with `values` values in turn, among `stable` others. `announce` tells the question first."""
+    """`people` have a fact with `values` values in turn, among `stable` facts and `chatter` lines of small talk.
+
+    With `announce`, the instructions hold the question.
+    """
 
     def __init__(
-        self, people: int = 6, values: int = 3, stable: int = 6, announce: bool = False, choices: bool = True
+        self,
+        people: int = 6,
+        values: int = 3,
+        stable: int = 6,
+        chatter: int = 0,
+        announce: bool = False,
+        choices: bool = True,
     ) -> None:
-        for name, count, least in (("people", people, 1), ("values", values, 1), ("stable", stable, 0)):
-            check_count(name, count, least)
-        if not 2 <= people + stable <= len(_NAMES) or values > 7:
-            raise UsageError(f"people + stable must be from 2 to {len(_NAMES)}, and values at most 7.")
-        self.people, self.values, self.stable, self.announce, self.choices = people, values, stable, announce, choices
-        self.max_turns = people * values + stable + 1
+        for name, count in (("people", people), ("values", values), ("stable", stable), ("chatter", chatter)):
+            check_count(name, count, least=int(name in ("people", "values")))
+        if people + stable + chatter < 2 or people + stable + chatter > len(_NAMES) or values > 7:
+            raise UsageError(f"people + stable + chatter must be from 2 to {len(_NAMES)}, and values at most 7.")
+        self.people, self.values, self.stable, self.chatter = people, values, stable, chatter
+        self.announce, self.choices, self.max_turns = announce, choices, people * values + stable + chatter + 1
 
     def reset(self, task: Task) -> Step:
         rng = random.Random(task.seed)
-        names = rng.sample(_NAMES, self.people + self.stable)
+        names = rng.sample(_NAMES, self.people + self.stable + self.chatter)
         kinds = {name: rng.choice(list(_ATTRIBUTES)) for name in names}
         order = names[: self.people] * self.values + names[self.people :]
         rng.shuffle(order)
         while order[-1] == names[0]:
             rng.shuffle(order)
         values = {name: rng.sample(_ATTRIBUTES[kinds[name]], 8) for name in names}
+        talk = {name: f"{name} {rng.choice(_TALK)}" for name in names[self.people + self.stable :]}
         self.stream = [
-            f"{name}'s {kinds[name]} is {values[name][order[:place].count(name)]}." for place, name in enumerate(order)
+            talk.get(name) or f"{name}'s {kinds[name]} is {values[name][order[:place].count(name)]}."
+            for place, name in enumerate(order)
         ]
-        self.facts = list(dict(zip(order, self.stream, strict=True)).values())
+        self.facts = list(
+            {name: text for name, text in zip(order, self.stream, strict=True) if name not in talk}.values()
+        )
         *self.stale, self.answer = values[names[0]][: self.values]
-        self.options = sorted(values[names[0]][: max(4, self.values + 1)])
-        self.question, self.place = f"What is {names[0]}'s {kinds[names[0]]}?", 0
+        self.subject = f"{names[0]}'s {kinds[names[0]]}"
+        self.options = [f"{self.subject} is {value}." for value in sorted(values[names[0]][: max(4, self.values + 1)])]
+        self.question, self.place = f"What is {self.subject}?", 0
         asked = f"this: {self.question}" if self.announce else "about one."
         self.instructions = f"You will hear facts, and some will change. At the end you will be asked {asked}"
         return self._show()
@@ -69,7 +84,7 @@ class ChangingFacts(Env):
         return Step(f"It is {self.answer}.", reward, done=True, success=reward == 1, state="end", info=info)
 
     def expert(self) -> str:
-        return "ok" if self.place < len(self.stream) else self.answer
+        return "ok" if self.place < len(self.stream) else f"{self.subject} is {self.answer}."
 
     def _show(self) -> Step:
         if self.place < len(self.stream):

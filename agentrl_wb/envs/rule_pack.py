@@ -25,6 +25,9 @@ class RulePack(Env):
     Each turn's `info["position"]` is the number of its task, from 0.
     """
 
+    turns: int
+    earned: float
+
     def __init__(self, env: Env | None = None, rules: str = "AAAA", choices: bool = True) -> None:
         if not (env is None or isinstance(env, Env)) or not (isinstance(rules, str) and rules.isalpha()):
             raise UsageError(f'RulePack takes an environment, and rules such as "AABB"; got {env!r:.60} and {rules!r}.')

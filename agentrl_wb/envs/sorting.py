@@ -7,13 +7,14 @@ __all__ = ['Sorting']
 
 # %% ../../nbs/envs/29_sorting.ipynb #22a72b00
 import random
+import re
 
 from ..core.env import Env
 from ..core.errors import UsageError, check_count
 from ..core.records import Step, Task
 
 _KINDS = "mug book key pen hat ball lamp phone shoe plate towel clock spoon bag coin rope".split()
-_PLACES = "desk shelf box bed sofa table".split()
+_PLACES = "desk shelf sofa bed chair table".split()
 _TRAINING, _HELD_OUT = "red blue green small big heavy".split(), "pink black white tiny huge shiny".split()
 
 # %% ../../nbs/envs/29_sorting.ipynb #5493d4ff
@@ -26,7 +27,7 @@ class Sorting(Env):
         if not items <= kinds <= len(_KINDS) or places > len(_PLACES):
             raise UsageError(f"Sorting needs items <= kinds <= {len(_KINDS)}, and at most {len(_PLACES)} places.")
         self.kinds, self.places, self.max_turns, self.rule, self.choices = kinds, _PLACES[:places], items, rule, choices
-        self.instructions = f"Put each object where it belongs. Answer with one of: {', '.join(self.places)}."
+        self.instructions = f"Put each object where it belongs. The places are: {', '.join(self.places)}."
 
     def reset(self, task: Task) -> Step:
         data, count = task.data if isinstance(task.data, dict) else {}, len(self.places)
@@ -39,16 +40,16 @@ class Sorting(Env):
         return self._show(0.0)
 
     def step(self, action: str) -> Step:
-        if action.strip(" \n\".'").lower() != self.expert():
+        if set(re.findall(r"\w+", action.lower())) & set(self.places) != {self.home[self.left[0][1]]}:
             return Step("Wrong.", done=True, success=False, state="wrong")
         self.left = self.left[1:]
         share = 1 / self.max_turns
         return self._show(share) if self.left else Step("All sorted.", share, done=True, success=True, state="sorted")
 
     def expert(self) -> str:
-        return self.home[self.left[0][1]]
+        return f"Put it on the {self.home[self.left[0][1]]}."
 
     def _show(self, reward: float) -> Step:
         adjective, kind = self.left[0]
-        choices = list(self.places) if self.choices else None
+        choices = [f"Put it on the {place}." for place in self.places] if self.choices else None
         return Step(f"Where does the {adjective} {kind} go?", reward, choices=choices, state=kind)

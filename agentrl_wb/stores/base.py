@@ -26,6 +26,9 @@ class Store:
 
     kind: ClassVar[str] = "memory"
     shared = ("_db", "_vectors", "_scratch")  # no settings of a run, so the file may move
+    _db: Database
+    _vectors: Vectors | None
+    _scratch: bool
 
     def __init__(
         self, path: PathLike | None = None, *, search: str = "keyword", embedder: Embedder | None = None

@@ -35,6 +35,8 @@ def from_markdown(path: Path) -> Entry:
             raise ValueError("it was saved as UTF-16 or is not text")
         if not (found := _FRONT.match(text)) and re.match(r"\s*---[ \t]*\n\w+:", text):
             raise ValueError("its front matter has no closing ---")
+        if not (body := text[found.end() if found else 0 :].strip()):
+            raise ValueError("it has no text")
         front = yaml.safe_load(found[1]) or {} if found else {}
         words = yaml.load(found[1], yaml.BaseLoader) or {} if found else {}  # so that "no" and "007" stay text
         when, scope, data = words.get("description", ""), words.get("scope", ""), from_plain(front.get("data") or {})
@@ -44,7 +46,7 @@ def from_markdown(path: Path) -> Entry:
             raise ValueError("utility must be finite")
     except (ValueError, TypeError, AttributeError, LookupError, yaml.YAMLError) as error:
         raise FormatError(f"{path} is not a skill in UTF-8 Markdown with YAML front matter: {error}") from error
-    return Entry(0, text[found.end() if found else 0 :].strip(), when, scope, utility=utility, data=data)
+    return Entry(0, body, when, scope, utility=utility, data=data)
 
 
 def skill_files(path: Path) -> list[Path]:

@@ -31,8 +31,8 @@ from .writers import Lesson, Writer, as_writer, lessons
 # %% ../../nbs/stores/09_skills.ipynb #99e84090
 def likeness(first: str, second: str) -> float:
     """The share of words that two texts have in common, in order, whatever their case and punctuation."""
-    words = [words_of(text.casefold()) or [text] for text in (first, second)]
-    return SequenceMatcher(None, *words, autojunk=False).ratio()
+    a, b = (words_of(text.casefold()) or [text] for text in (first, second))
+    return SequenceMatcher(None, a, b, autojunk=False).ratio()
 
 # %% ../../nbs/stores/09_skills.ipynb #de6bca8f
 class SkillStore(MemoryStore):

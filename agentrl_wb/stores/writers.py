@@ -57,8 +57,8 @@ class ContrastWriter:
             good, bad = max(value, key=value.__getitem__), min(value, key=value.__getitem__)
             if value[good] > value[bad] + 1e-9:
                 pair = [max(actions[good], key=lambda item: item[0])[1], min(actions[bad], key=lambda item: item[0])[1]]
-                lessons.append(Lesson(f'Answer "{good}".', seen, episodes=pair))
-                lessons += [Lesson(f'Do not answer "{bad}".', seen, True, pair[::-1])] * self.warnings
+                lessons.append(Lesson(f'Answer "{good}"', seen, episodes=pair))
+                lessons += [Lesson(f'Do not answer "{bad}"', seen, True, pair[::-1])] * self.warnings
         return lessons
 
 # %% ../../nbs/stores/07_writers.ipynb #c4fb089c
