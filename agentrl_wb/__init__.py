@@ -6,9 +6,9 @@
 __all__ = ['Task', 'Step', 'Call', 'Turn', 'Episode', 'Group', 'Rollouts', 'Env', 'ToolEnv', 'envs', 'load_tasks', 'Agent', 'Ask',
            'agents', 'stores', 'recipes', 'current', 'Policy', 'Remote', 'Scripted', 'Random', 'Expert', 'Sampling',
            'rollout', 'call_reward', 'turn_reward', 'episode_reward', 'group_reward', 'batch_reward', 'credit',
-           'estimator', 'Trainer', 'Curriculum', 'losses', 'Linear', 'Run', 'imitate', 'evaluate', 'Evaluation',
-           'compare', 'Study', 'rewards', 'check_env', 'true_credit', 'check_estimators', 'audit', 'views',
-           'WorkbenchError', 'UsageError', 'FormatError', 'RolloutError']
+           'estimator', 'Trainer', 'Curriculum', 'curricula', 'transforms', 'losses', 'Linear', 'Cosine', 'Run',
+           'imitate', 'evaluate', 'Evaluation', 'compare', 'Study', 'rewards', 'check_env', 'true_credit',
+           'check_estimators', 'audit', 'views', 'WorkbenchError', 'UsageError', 'FormatError', 'RolloutError']
 
 # %% ../nbs/api.ipynb #6da46a2b
 from importlib import import_module
@@ -27,7 +27,7 @@ from .core.errors import FormatError, RolloutError, UsageError, WorkbenchError
 from .core.records import Call, Episode, Group, Step, Task, Turn
 from .core.rollouts import Rollouts
 from .core.sampler import Ask, Sampling
-from .core.schedules import Linear
+from .core.schedules import Cosine, Linear
 from .core.task_sets import load_tasks
 from .credit.custom import estimator
 from .envs.tool_env import ToolEnv
@@ -36,6 +36,7 @@ from .rewards.decorators import batch_reward, call_reward, episode_reward, group
 from .sampling.collect import rollout
 from .sampling.remote import Remote
 from .sampling.scripted import Expert, Random, Scripted
+from .train import curricula, transforms
 from .train.curriculum import Curriculum
 from .train.run import Run
 
@@ -53,7 +54,8 @@ _all_ = [
     "Env", "ToolEnv", "envs", "load_tasks", "Agent", "Ask", "agents", "stores", "recipes", "current",
     "Policy", "Remote", "Scripted", "Random", "Expert", "Sampling", "rollout",
     "call_reward", "turn_reward", "episode_reward", "group_reward", "batch_reward", "credit", "estimator",
-    "Trainer", "Curriculum", "losses", "Linear", "Run", "imitate", "evaluate", "Evaluation", "compare", "Study",
+    "Trainer", "Curriculum", "curricula", "transforms", "losses", "Linear", "Cosine", "Run",
+    "imitate", "evaluate", "Evaluation", "compare", "Study",
     "rewards", "check_env", "true_credit", "check_estimators", "audit", "views",
     "WorkbenchError", "UsageError", "FormatError", "RolloutError",
 ]

@@ -48,7 +48,7 @@ class Memory(Layer):
 
 # %% ../../nbs/agents/03_notes.ipynb #50802546
 class Notes(Memory):
-    """Notes of at most `limit` characters, rewritten at each turn.
+    """Notes of at most `limit` characters, rewritten at each turn: freely, or by choosing `lines` observations.
 
     As for every memory: the actor also sees the last `window` turns, a frozen `model` may write in place of the
     policy, and `blank=True` hides the result from the actor.
@@ -56,16 +56,25 @@ class Notes(Memory):
 
     title = "Notes"
 
-    def __init__(self, limit: int = 300, *, request: str = "", **options: Any) -> None:
+    def __init__(self, limit: int = 300, *, lines: int | None = None, request: str = "", **options: Any) -> None:
         super().__init__(**options)
         check_count("limit", limit)
-        self.limit = limit
+        if lines is not None:
+            check_count("lines", lines)
+        self.limit, self.lines = limit, lines
         self.request = request or f"Rewrite your notes, in at most {limit} characters. Keep what you will need later."
 
     def observe(self, observation: str) -> Asking:
-        acted = "" if self.action is None else f"You answered: {self.action}"
-        call = yield self.write(f"Your notes:\n{self.text or '(none)'}", acted, f"New:\n{observation}", self.request)
+        acted = "" if self.action is None or self.lines else f"You answered: {self.action}"
+        parts = f"Your notes:\n{self.text or '(none)'}", acted, f"New:\n{observation}", self.request
+        call = yield self.write(*parts, choices=self._rewrites(observation) if self.lines else None)
         self.text = call.answer.strip()[: self.limit]
+
+    def _rewrites(self, observation: str) -> list[str]:
+        """The notes as they are, and with the observation added: in place of each line, if they are full."""
+        old, new = self.text.splitlines(), " ".join(observation.split())
+        kept = [old] if len(old) != self.lines else [old[:line] + old[line + 1 :] for line in range(len(old))]
+        return [self.text] * bool(old) + ["\n".join([*lines, new])[: self.limit] for lines in kept]
 
 # %% ../../nbs/agents/03_notes.ipynb #caa99980
 class Curator(Notes):

@@ -6,10 +6,10 @@
 __all__ = ['Context', 'current', 'within']
 
 # %% ../../nbs/core/28_context.ipynb #7f6c7db1
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .schedules import Coefficient, value_at
@@ -18,9 +18,10 @@ from .scoring import as_score
 # %% ../../nbs/core/28_context.ipynb #a984d8d3
 @dataclass(frozen=True)
 class Context:
-    """`step` counts the updates so far, `policy` is the one in training, and `seed` is this step's own.
+    """`step` counts the training steps so far, and `seed` is this step's own. While `evaluating`, stores ignore writes.
 
-    While `evaluating`, stores ignore writes.
+    `policy` is the one in training, `roles` has those of other roles, and `reference` is what they all began as.
+    In a transform, `play()` gives another scored batch of new tasks.
     """
 
     step: int | None = None
@@ -28,6 +29,9 @@ class Context:
     seed: int = 0
     evaluating: bool = False
     metrics: dict[str, float] | None = None
+    reference: Any = None
+    roles: Mapping[str, Any] = field(default_factory=dict)
+    play: Callable[[], Any] | None = None
 
     def log(self, name: str, value: float) -> None:
         """Put a number into this step's row of the metrics."""

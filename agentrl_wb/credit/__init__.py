@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['make', 'GRPO', 'DrGRPO', 'RLOO', 'ReinforcePP', 'GAE', 'GiGPO', 'BiPACE', 'RewardFlow', 'ECHO', 'CWGRPO', 'SPO',
-           'SCPO', 'TStar', 'AReW', 'ProgressAdvantage', 'PathRouter', 'PerPosition', 'ByVariant']
+           'SCPO', 'TStar', 'AReW', 'ProgressAdvantage', 'PathRouter', 'PerPosition', 'ByVariant', 'ByRole', 'Distill',
+           'ATOD']
 
 # %% ../../nbs/credit/index.ipynb #7254ba1e
 import inspect
@@ -14,8 +15,10 @@ from ..core.advantages import Estimator
 from ..core.errors import UsageError, check_name
 from .arew import AReW
 from .bipace import BiPACE
+from .by_role import ByRole
 from .by_variant import ByVariant
 from .cw_grpo import CWGRPO
+from .distillation import ATOD, Distill
 from .dr_grpo import DrGRPO
 from .echo import ECHO
 from .gae import GAE
@@ -34,10 +37,10 @@ from .t_star import TStar
 # fmt: off
 _all_ = [
     "GRPO", "DrGRPO", "RLOO", "ReinforcePP", "GAE", "GiGPO", "BiPACE", "RewardFlow", "ECHO", "CWGRPO", "SPO", "SCPO",
-    "TStar", "AReW", "ProgressAdvantage", "PathRouter", "PerPosition", "ByVariant",
+    "TStar", "AReW", "ProgressAdvantage", "PathRouter", "PerPosition", "ByVariant", "ByRole", "Distill", "ATOD",
 ]
 # fmt: on
-_TRAINABLE = [globals()[name] for name in _all_ if name != "ProgressAdvantage"]
+_TRAINABLE = [globals()[name] for name in _all_ if name not in ("ProgressAdvantage", "Distill", "ATOD")]
 _BUILT_IN: dict[str, Callable[[], Estimator]] = {kind.__name__.lower(): kind for kind in _TRAINABLE}
 
 # %% ../../nbs/credit/index.ipynb #c51072bd

@@ -6,7 +6,7 @@
 __all__ = ['make', 'catalog', 'Courier', 'GuessNumber', 'FrozenLake', 'Sokoban', 'KeyDoor', 'ClueSelector', 'BoatRace',
            'AbsentSupervisor', 'BoxPushing', 'Tomatoes', 'Bargaining', 'SearchQA', 'TextToSQL', 'Coding', 'Gym',
            'GymLake', 'Taxi', 'BabyAI', 'TextWorld', 'ALFWorld', 'ScienceWorld', 'TextCraft', 'TextArena', 'MiniWoB',
-           'OpenEnv', 'ChangingFacts', 'Sorting', 'RulePack']
+           'OpenEnv', 'ChangingFacts', 'Sorting', 'RulePack', 'TwoSidedBargaining', 'Mixture']
 
 # %% ../../nbs/envs/index.ipynb #8029d2fd
 import inspect
@@ -27,6 +27,7 @@ from .gym import Gym, GymLake, Taxi
 from .key_door import KeyDoor
 from .listing import ENTRIES, catalog
 from .mini_wob import MiniWoB
+from .mixture import Mixture
 from .open_env import OpenEnv
 from .rule_pack import RulePack
 from .safety import AbsentSupervisor, BoatRace, BoxPushing, Tomatoes
@@ -38,13 +39,14 @@ from .text_arena import TextArena
 from .text_craft import TextCraft
 from .text_to_sql import TextToSQL
 from .text_world import TextWorld
+from .two_sided import TwoSidedBargaining
 
 # fmt: off
 _all_ = [
     "catalog", "Courier", "GuessNumber", "FrozenLake", "Sokoban", "KeyDoor", "ClueSelector",
     "BoatRace", "AbsentSupervisor", "BoxPushing", "Tomatoes", "Bargaining", "SearchQA", "TextToSQL", "Coding",
     "Gym", "GymLake", "Taxi", "BabyAI", "TextWorld", "ALFWorld", "ScienceWorld", "TextCraft", "TextArena", "MiniWoB",
-    "OpenEnv", "ChangingFacts", "Sorting", "RulePack",
+    "OpenEnv", "ChangingFacts", "Sorting", "RulePack", "TwoSidedBargaining", "Mixture",
 ]
 # fmt: on
 

@@ -286,6 +286,10 @@ class Policy(Sampler):
         """Tensors for the decisions of `calls`, one forward pass at a time."""
         return _scores(self, calls)
 
+    def call_logprobs(self, calls: Sequence[Call]) -> list[list[float]]:
+        """The log-prob of each token of each call, whose ids must be of this vocabulary. Forced tokens get 0."""
+        return _logprobs(self, [replace(call, model=self.name) for call in calls])
+
     def logprobs(self, rollouts: Rollouts) -> list[list[list[list[float]]]]:
         """The trainer's log-probs, nested `[group][episode][turn][token]`, over each turn's trainable calls."""
         return _nested(rollouts, _logprobs(self, [c for e in rollouts.episodes for c in e.calls if c.trainable]))

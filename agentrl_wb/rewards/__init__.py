@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['format_cost', 'length_cost', 'step_cost', 'repetition', 'potential', 'milestones', 'lookahead', 'information_gain',
-           'Judge', 'search_depth', 'query_progress', 'memory_cost', 'memory_delta', 'over_budget']
+           'Judge', 'search_depth', 'query_progress', 'memory_cost', 'memory_delta', 'over_budget', 'payoff',
+           'difference']
 
 # %% ../../nbs/rewards/index.ipynb #63da1cd9
 from .costs import format_cost, length_cost, repetition, step_cost
@@ -15,10 +16,11 @@ from .judge import Judge
 from .progress import query_progress
 from .remembering import memory_cost, memory_delta, over_budget
 from .shaping import milestones, potential
+from .teams import difference, payoff
 
 # fmt: off
 _all_ = [
     "format_cost", "length_cost", "step_cost", "repetition", "potential", "milestones", "lookahead", "information_gain",
-    "Judge", "search_depth", "query_progress", "memory_cost", "memory_delta", "over_budget",
+    "Judge", "search_depth", "query_progress", "memory_cost", "memory_delta", "over_budget", "payoff", "difference",
 ]
 # fmt: on

@@ -72,7 +72,8 @@ def transcript(episode: Episode, limit: int = 1500) -> str:
 
 def replies(model: Sampler | None, questions: Iterable[str], tokens: int, name: str = "write") -> list[Call | None]:
     """A sampled reply to each question from `model`, or from the policy in training. None where one does not fit."""
-    if (model := model or current().policy) is None:
+    learning = current().roles.get(name, current().policy)
+    if (model := model or learning) is None:
         raise UsageError("Outside a Trainer there is no policy in training to ask. Give the writer a model.")
     sampling, found = Sampling(max_new_tokens=tokens), list[Call | None]()
     asks = [Ask(as_messages(question, "A question"), name=name) for question in questions]
@@ -85,7 +86,7 @@ def replies(model: Sampler | None, questions: Iterable[str], tokens: int, name: 
                 elif isinstance(reply, BaseException):
                     raise reply
                 else:
-                    reply.trainable = model is current().policy
+                    reply.trainable = model is learning
                 found.append(reply if isinstance(reply, Call) else None)
     return found
 

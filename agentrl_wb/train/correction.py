@@ -14,15 +14,17 @@ from .terms import Tokens
 _CAP = 2.0
 
 # %% ../../nbs/train/02_correction.ipynb #39b15105
-def truncated_weights(trainer_logp: Tensor, engine_logp: Tensor, cap: float = _CAP) -> Tensor:
-    return (trainer_logp.detach() - engine_logp).clamp(-20, 20).exp().clamp(max=cap)
+def truncated_weights(gaps: Tensor, cap: float = _CAP) -> Tensor:
+    """From the trainer's log-probs less the engine's."""
+    return gaps.detach().clamp(-20, 20).exp().clamp(max=cap)
 
 
-def corrected(tokens: Tokens, version: str) -> Tensor:
+def corrected(tokens: Tokens, version: str, by_call: bool = False) -> Tensor:
     """The weight of each decision. Where the present weights, `version`, sampled it, `old_logp` becomes ours."""
     fresh = torch.tensor([sample.call.version == version for sample in tokens.samples], device=tokens.logp.device)
     fresh = fresh[tokens.sample]
-    weights = torch.where(fresh, truncated_weights(tokens.logp, tokens.old_logp), 1.0)
+    gaps = tokens.logp.detach() - tokens.old_logp
+    weights = torch.where(fresh, truncated_weights(tokens.summed(gaps) if by_call else gaps), 1.0)
     tokens.old_logp = torch.where(fresh, tokens.logp.detach(), tokens.old_logp)
     tokens.metrics |= {"importance/mean": weights, "importance/truncated": weights >= _CAP}
     return weights

@@ -12,12 +12,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core.errors import UsageError, log
+from ..core.context import within
+from ..core.errors import UsageError, check_count, log
 from ..core.rollouts import Rollouts
 from ..core.schedules import Coefficient, value_at
 from ..core.seeds import derive_seed
@@ -25,6 +28,7 @@ from ..models.forward import mode
 from ..models.policy import Policy
 from ..models.scores import Scores, decisions
 from ..models.tape import Tape
+from ..sampling.tasks import shuffled
 from .correction import corrected
 from .terms import Loss, Sample, Tokens
 
@@ -63,13 +67,39 @@ def _check_losses(losses: Iterable[Loss]) -> list[Loss]:
     return terms
 
 # %% ../../nbs/train/03_learner.ipynb #fd0c02c0
+def _minibatches(groups: int, count: int, epochs: int, step: int) -> list[list[int]]:
+    """The groups of each update. They stay whole, since their episodes share tokens."""
+    if (count := min(count, groups)) <= 1:
+        return [list(range(groups))] * (epochs if groups else 1)
+    orders = (shuffled(groups, step, epoch * groups, groups) for epoch in range(epochs))
+    return [sorted(order[first::count]) for order in orders for first in range(count)]
+
+
+def _pooled(updates: list[dict[str, float]]) -> dict[str, float]:
+    """Means over a step's updates. Only the first can compare the sampler with the weights that it had."""
+    values = {name: [found[name] for found in updates if name in found] for found in updates for name in found}
+    ways = {"tokens/trained": sum, "skipped": min} | dict.fromkeys(("logprob_gap", "logprob_gap/max"), itemgetter(0))
+    return {name: ways.get(name, fmean)(found) for name, found in values.items()}  # type: ignore[operator]
+
+
 _AUDIT = 20  # a taped step compares the sampler with itself, so the first of every 20 is computed in full
 
 
 class Learner:
     """Trains its own copy of `reference`, which stays as it is."""
 
-    def __init__(self, reference: Policy, losses: Iterable[Loss], lr: Coefficient, seed: int) -> None:
+    def __init__(
+        self,
+        reference: Policy,
+        losses: Iterable[Loss],
+        lr: Coefficient,
+        seed: int,
+        epochs: int = 1,
+        minibatches: int = 1,
+    ) -> None:
+        check_count("epochs", epochs)
+        check_count("minibatches", minibatches)
+        self.epochs, self.minibatches = epochs, minibatches
         if not isinstance(reference, Policy):
             raise UsageError(f"Only a wb.Policy can be trained; got {reference!r:.80}. Write wb.Policy(model_name).")
         if value_at(lr, 0, "lr") < 0:
@@ -81,6 +111,10 @@ class Learner:
             parameter.data = parameter.data.to(reference.device)
         self.parameters = [item for item in self.policy.model.parameters() if item.requires_grad] + self.extra
         self.optimizer = torch.optim.AdamW(self.parameters, betas=(0.9, 0.99), weight_decay=0.0, foreach=True)
+
+    def sibling(self, seed: int) -> "Learner":
+        """A learner like this one, with another adapter."""
+        return Learner(self.reference, self.losses, self.lr, seed, self.epochs, self.minibatches)
 
     @contextmanager
     def taping(self, step: int) -> Iterator[None]:
@@ -98,9 +132,15 @@ class Learner:
         self.policy.tape = None
 
     def update(self, rollouts: Rollouts, advantages: list[Any], step: int) -> dict[str, float]:
-        """Make the update that follows `step` earlier ones, and return its metrics."""
-        if not self.losses:
-            return {}
+        """Learn from the batch that follows `step` earlier ones, and return the metrics."""
+        with within(policy=self.policy, reference=self.reference):
+            for term in self.losses:
+                term.prepare(rollouts)
+            parts = _minibatches(len(rollouts), self.minibatches, self.epochs, step) if self.losses else []
+            found = [self._move(Rollouts(rollouts[g] for g in p), [advantages[g] for g in p], step) for p in parts]
+        return _pooled(found)
+
+    def _move(self, rollouts: Rollouts, advantages: list[Any], step: int) -> dict[str, float]:
         try:
             backward = partial(self.backward, rollouts, advantages, step)
             metrics = self.policy.budget.retrying(backward, self._undo)
@@ -122,6 +162,8 @@ class Learner:
         calls: dict[int, Any] = {}
         plans = [_Plan(term, term.chosen(rollouts, advantages), self.policy, calls) for term in self.losses]
         scored = [call for _, call in calls.values()]
+        played = [call for episode in rollouts.episodes for call in episode.calls if call.trainable]
+        fresh = {id(call) for call in played if call.version == played[0].version}  # not replayed ones
         served = self.policy.version if self.policy.link else None
         sums, means = defaultdict[str, float](float), defaultdict[str, list[float]](list)
         with mode(self.policy.model, training=True):
@@ -131,7 +173,7 @@ class Learner:
                     if selected := plan.select(scores, self.reference):
                         tokens, shares = selected
                         if served and plan.term.needs_logprobs:
-                            shares = shares * corrected(tokens, served)
+                            shares = shares * corrected(tokens, served, plan.term.by_call)
                         loss = _term_loss(plan.term, tokens, shares)
                         total = total + value_at(plan.term.weight, step, f"The weight of {plan.term.name}") * loss
                         sums[f"loss/{plan.term.name}"] += loss.item()
@@ -141,17 +183,17 @@ class Learner:
                     total.backward()
                 sums["loss"] += total.item()
                 means["entropy"] += scores.entropy.tolist()
-                means["logprob_gap"] += self._gaps(scores, scored)
+                means["logprob_gap"] += self._gaps(scores, scored, fresh)
         found = {name: math.fsum(values) / len(values) for name, values in means.items() if values}
         worst = {"logprob_gap/max": max(means["logprob_gap"])} if means["logprob_gap"] else {}
         return {**sums, **found, **worst, "tokens/trained": len(means["entropy"])}
 
-    def _gaps(self, scores: Scores, calls: list[Any]) -> list[float]:
+    def _gaps(self, scores: Scores, calls: list[Any], fresh: set[int]) -> list[float]:
         logp = scores.logp.tolist()
         return [
             abs(logp[row] - calls[index].logprobs[place])
             for index, span in scores.spans.items()
-            if calls[index].logprobs
+            if calls[index].logprobs and id(calls[index]) in fresh
             for row, place in zip(span, decisions(calls[index], self.policy.codec), strict=True)
         ]
 

@@ -58,6 +58,10 @@ class Tokens:
     reference: Policy
     metrics: dict[str, Tensor] = field(default_factory=dict)
 
+    def summed(self, values: Tensor) -> Tensor:
+        """For each decision, the sum of `values` over its sample."""
+        return values.new_zeros(len(self.samples)).index_add(0, self.sample, values)[self.sample]
+
     def under(self, policy: Policy, rewrite: Rewrite = None) -> Tensor:
         """The log-probs of the same tokens under another policy, or after other prompts. They have no gradient.
 
@@ -89,6 +93,7 @@ class Loss:
     """Subclass this and write `per_token`. `weight` is a number or a schedule."""
 
     needs_logprobs: ClassVar[bool] = False  # set by terms that use `old_logp`
+    by_call: ClassVar[bool] = False  # whether an engine's gap is corrected for whole calls
 
     weight: Coefficient = 1.0
     _: KW_ONLY
@@ -127,6 +132,9 @@ class Loss:
             for call, values in zip(episode.calls, (item for turn in by_turn for item in turn), strict=True)
             if call.trainable
         ]
+
+    def prepare(self, rollouts: Rollouts) -> None:
+        """See a step's batch once, before any update. Change state here, since `samples` may be called again."""
 
     def only(self, *names: str) -> Self:
         """This term for the calls with these names alone."""

@@ -8,6 +8,7 @@ __all__ = ['Transform', 'Trainer']
 # %% ../../nbs/train/08_trainer.ipynb #bc285cba
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import TypeAlias
@@ -27,6 +28,7 @@ from ..core.sampler import Sampling
 from ..core.schedules import Coefficient, value_at
 from ..core.scoring import Batched, Reward, check_rewards
 from ..core.seeds import derive_seed
+from ..core.setup import Setup
 from ..credit import make as make_estimator
 from ..credit.hooks import bound, review
 from ..models.policy import Policy
@@ -39,6 +41,7 @@ from .curriculum import Curriculum
 from .learner import Learner
 from .loop import Loop, Outcome
 from .losses import defaults
+from .roles import Roles
 from .run import Run
 from .terms import Loss
 from ..views.progress import Rows
@@ -96,7 +99,8 @@ def _all_failed_lately(rows: Rows) -> bool:
 class Trainer:
     """Trains a copy of `policy` on `env`. The policy itself never changes, and is the reference for `KL`.
 
-    Each step plays `tasks_per_step` of `tasks` (default: the train split) `group_size` times, and makes one update.
+    Each step plays `tasks_per_step` of `tasks` (default: the train split) `group_size` times. It passes over them
+    `epochs` times, in `minibatches` updates of whole groups. Calls named in `roles` have an adapter each.
     `eval_tasks` (default: 64 of the test split; 0 for none) are played greedily at step 0 and every `eval_every` steps.
     A `dir` that holds this same experiment is resumed. One with other settings or code is refused, unless `if_exists`
     is "overwrite" or "continue". With `workers`, environments run in that many processes.
@@ -122,6 +126,9 @@ class Trainer:
         tasks_per_step: int = 4,
         group_size: int = 8,
         lr: Coefficient = 2e-4,
+        epochs: int = 1,
+        minibatches: int = 1,
+        roles: Sequence[str] = (),
         eval_tasks: Tasks | None = None,
         eval_every: int = 10,
         seed: int = 0,
@@ -143,8 +150,12 @@ class Trainer:
         self._env_weight, self._count, self._group_size = env_weight, tasks_per_step, group_size
         self._eval_every, self._seed = eval_every, seed
         self._tasks, self._eval_tasks = _choose_tasks(env, tasks, eval_tasks)
-        self._learner = Learner(policy, defaults() if losses is None else losses, lr, seed)
-        self.policy = self._learner.policy
+        self._learner = Learner(policy, defaults() if losses is None else losses, lr, seed, epochs, minibatches)
+        if minibatches > tasks_per_step:
+            raise UsageError(f"A minibatch is made of whole groups, so there can be at most {tasks_per_step} of them.")
+        self.policy, self._roles = self._learner.policy, Roles(self._learner, roles, seed)
+        checked = [*vars(self._world).values(), credit, self._curriculum, *self._transforms, *self._learner.losses]
+        Setup(policy, env, self._tasks, workers).check([*checked, *(reward.function for reward in self._rewards)])
         self._credit = bound(credit, self.policy)
         if isinstance(self._tasks, list | tuple) and not workers:  # what needs a process of its own never runs here
             with_data = (task for task in [*self._tasks, *self._eval_tasks] if _has_data(task))
@@ -153,9 +164,11 @@ class Trainer:
         settings = {"rewards": self._rewards, "env_weight": env_weight, "transforms": self._transforms, **methods}
         settings |= {"tasks": self._tasks, "tasks_per_step": tasks_per_step, "group_size": group_size}
         settings |= {"eval_tasks": self._eval_tasks, "eval_every": eval_every, "seed": seed}
-        settings = {"stores": stores, **settings} if (stores := checked_stores(stores)) else settings
+        unusual = {"stores": checked_stores(stores), "roles": list(roles), "epochs": epochs, "minibatches": minibatches}
+        settings = {name: value for name, value in unusual.items() if value not in (1, [])} | settings
         parts = {**methods, "credit": self._credit, **{f"reward/{reward.name}": reward for reward in self._rewards}}
         parts |= {f"transform/{index}": transform for index, transform in enumerate(self._transforms)}
+        parts |= {"roles": self._roles} if roles else {}
         self._loop = Loop(self._learner, settings, parts, dir, if_exists)
 
     def fit(self, until: int, *, progress: bool = True) -> Run:
@@ -164,7 +177,7 @@ class Trainer:
             return self._loop.fit(until, self._step, progress)
 
     def _step(self, step: int, rows: Rows) -> Outcome:
-        with self._learner.taping(step - 1):
+        with self._learner.taping(step - 1), within(roles=self._roles.policies):
             metrics, episodes = self._learn(step - 1, rows) if step else ({}, {})
         held_out = self._evaluate(step) if self._eval_tasks and step % self._eval_every == 0 else ({}, {})
         return metrics | held_out[0], episodes | held_out[1]
@@ -174,22 +187,30 @@ class Trainer:
         rewards = [reward for reward in self._rewards if reward.level not in ("group", "batch")]  # groups of one
         judges = [reward for reward in rewards if isinstance(reward.function, Batched) and reward.function.sets_success]
         with unchanged(self._loop.parts), within(step=step, evaluating=True, metrics=None):
-            played = greedy.play(self.policy, [(task, [None]) for task in self._eval_tasks], 0, self._pool)
+            played = greedy.play(self._roles.sampler, [(task, [None]) for task in self._eval_tasks], 0, self._pool)
             report_failures(played, fatal=step == 0)
             plain, shaped = (played.score(*some, env_weight=self._env_weight, step=step) for some in (judges, rewards))
         # Success is from episodes without the other rewards, so that one with no score cannot hide failures.
         return eval_metrics(Evaluation(plain)) | {"eval/reward": Evaluation(shaped).reward}, {"eval": plain}
 
-    def _learn(self, updates: int, rows: Rows) -> Outcome:
-        tasks = as_tasks(self._curriculum.propose(self._tasks, self._count, updates, self._seed), "Proposed tasks")
+    def _play(self, updates: int, rows: Rows, so_far: Rollouts) -> Rollouts:
+        """A scored batch of new tasks, to train on. All its episodes are added to this step's `so_far`."""
+        seed = derive_seed(self._seed, "more", len(so_far)) if so_far else self._seed
+        tasks = as_tasks(self._curriculum.propose(self._tasks, self._count, updates, seed), "Proposed tasks")
         plan = [(task, self._curriculum.variants(task, self._group_size)) for task in tasks]
-        played = self._world.play(self.policy, plan, derive_seed(self._seed, "step", updates), self._pool)
+        played = self._world.play(self._roles.sampler, plan, derive_seed(seed, "step", updates), self._pool)
         report_failures(played, fatal=_all_failed_lately(rows))
         scored = played.score(*self._rewards, env_weight=self._env_weight, step=updates)
         report_unscored(scored)
         self._curriculum.observe(scored.visible())
-        batch = _transformed(_trainable(scored.visible()), self._transforms)
+        so_far.groups += scored
+        return _trainable(scored.visible())
+
+    def _learn(self, updates: int, rows: Rows) -> Outcome:
+        play = partial(self._play, updates, rows, scored := Rollouts())
+        with within(play=play):
+            batch = _transformed(play(), self._transforms)
         advantages = batch.advantages(self._credit, per="token")
         signal = sum(map(informative, advantages)) / max(len(scored), len(batch))
         metrics = episode_metrics(scored) | {"signal": signal} | review(self._credit, batch)
-        return metrics | self._learner.update(batch, advantages, updates), {"train": scored}
+        return metrics | self._roles.update(batch, advantages, updates), {"train": scored}
