@@ -8,7 +8,8 @@ __all__ = ['Task', 'Step', 'Call', 'Turn', 'Episode', 'Group', 'Rollouts', 'Env'
            'rollout', 'call_reward', 'turn_reward', 'episode_reward', 'group_reward', 'batch_reward', 'credit',
            'estimator', 'Trainer', 'Curriculum', 'curricula', 'transforms', 'losses', 'Linear', 'Cosine', 'Run',
            'imitate', 'evaluate', 'Evaluation', 'compare', 'Study', 'rewards', 'check_env', 'true_credit',
-           'check_estimators', 'audit', 'views', 'WorkbenchError', 'UsageError', 'FormatError', 'RolloutError']
+           'check_estimators', 'audit', 'diagnostics', 'views', 'WorkbenchError', 'UsageError', 'FormatError',
+           'RolloutError']
 
 # %% ../nbs/api.ipynb #6da46a2b
 from importlib import import_module
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import agents, credit, envs, rewards, stores
 from .agents.chat import Agent
+from .analysis import diagnostics
 from .analysis.audits import audit
 from .analysis.conformance import check_env
 from .analysis.evaluation import Evaluation, evaluate
@@ -56,7 +58,7 @@ _all_ = [
     "call_reward", "turn_reward", "episode_reward", "group_reward", "batch_reward", "credit", "estimator",
     "Trainer", "Curriculum", "curricula", "transforms", "losses", "Linear", "Cosine", "Run",
     "imitate", "evaluate", "Evaluation", "compare", "Study",
-    "rewards", "check_env", "true_credit", "check_estimators", "audit", "views",
+    "rewards", "check_env", "true_credit", "check_estimators", "audit", "diagnostics", "views",
     "WorkbenchError", "UsageError", "FormatError", "RolloutError",
 ]
 # fmt: on

@@ -9,7 +9,7 @@ __all__ = ['Agent']
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from ..core.records import Call, Message, Observation, Task
+from ..core.records import Call, Episode, Message, Observation, Task
 from ..core.reports import joined
 from ..core.sampler import Ask, as_messages
 
@@ -38,6 +38,10 @@ class Agent:
         call = yield Ask(self.history, choices=self.choices, tools=self.tools)
         self.history.append({"role": "assistant", "content": call.text})
         return call.answer
+
+    def look_back(self, episode: Episode) -> Generator[Ask, Call, None] | None:
+        """See the finished episode. It may yield asks, whose calls join the last turn."""
+        return None
 
     def report(self, **facts: Any) -> None:
         """Record plain data about this turn, in `turn.info["agent"]`."""

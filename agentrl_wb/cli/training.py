@@ -90,6 +90,8 @@ def train(
         typer.echo(f"Held out, after:  {after}")
         sample = after.rollouts.episodes[0]
     typer.echo(f"\nSample episode (task {sample.task.id}):\n{episode_text(sample)}\n")
+    if faults := run.diagnose():
+        typer.echo(f"{faults}\n")
     typer.echo(f"Adapter: {run.dir / 'adapter'}\nReport:  {run.report()}")
 
 # %% ../../nbs/cli/01_training.ipynb #1cea636c

@@ -17,7 +17,7 @@ from .records import Call, Message
 from .seeds import derive_seed
 
 # %% auto #0
-__all__ = ['Answer', 'Listing', 'Sampling', 'as_messages', 'as_choices', 'Ask', 'Request', 'Sampler', 'check_sampler']
+__all__ = ['Answer', 'Listing', 'Sampling', 'as_messages', 'as_choices', 'Ask', 'Trial', 'Request', 'Sampler', 'check_sampler']
 
 # %% ../../nbs/core/17_sampler.ipynb #d924439f
 @dataclass(frozen=True)
@@ -101,6 +101,13 @@ class Ask:
             raise UsageError(f"tools must be a list of JSON schemas, as dicts; got {self.tools!r:.200}.")
         if self.model is not None:
             check_sampler(self.model)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What an agent yields to get the `Step` that `action` would bring, from a fork of the environment."""
+
+    action: str
 
 
 @dataclass

@@ -21,11 +21,15 @@ from ..train.curriculum import Curriculum
 Recipe: TypeAlias = dict[str, Any]
 
 # %% ../../nbs/recipes/00_shared.ipynb #aaeab500
+@dataclass
 class Halves(Curriculum):
-    """Every second episode of a group is played without skills."""
+    """The episodes of a group take two variants in turn."""
+
+    first: str = "skills"
+    second: str = NO_SKILLS
 
     def variants(self, task: Task, group_size: int) -> Sequence[Any]:
-        return [NO_SKILLS if member % 2 else "skills" for member in range(group_size)]
+        return [self.second if member % 2 else self.first for member in range(group_size)]
 
 
 def checked(store: SkillStore) -> SkillStore:

@@ -12,15 +12,16 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 from ..core.chance import Dice
 from ..core.context import current
 from ..core.env import Env
+from ..core.errors import UsageError
 from ..core.records import Call, Step, Task
 from ..core.restore import comparable
 from ..core.sampler import Request
-from .episode import Player
+from .episode import Player, look_back
 from .workers import Worker
 
 _KEYS = count()
@@ -43,6 +44,9 @@ class Hosted(Env):
 
     def expert(self) -> str:
         return self.send("expert", (), Dice(None)).result()[0]
+
+    def fork(self) -> Self:
+        raise UsageError("An environment in a worker cannot be forked. Use workers=0.")
 
     def _call(self, method: str, message: bytes) -> Any:
         if not (self.worker.alive() and self.life == self.worker.lives):
@@ -79,6 +83,7 @@ class HostedPlayer(Player):
                 self.answer = self.hosted.send("step", (turn.action,), Dice.of(self.episode.seed, turn.index))
                 yield None
                 self.apply(turn)
+            yield from look_back(self)
             self.closing = self.hosted.send("close", (), Dice(None))
             yield None
             self.closing.result()

@@ -9,7 +9,8 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import FormatError, UsageError
+from ..analysis.diagnosis import Diagnosis, diagnose
+from ..core.errors import FormatError, UsageError, check_name
 from ..core.files import PathLike, write_text
 from ..core.folder import RunFolder
 from ..core.html import render
@@ -74,6 +75,18 @@ class Run:
         options = {"model": saved["weights"]["model"], **saved["options"], **local, **options}
         checkpoint = self._folder.checkpoint(step)
         return Policy(adapter=(checkpoint if checkpoint.exists() else self.dir) / "adapter", **options)
+
+    def role(self, name: str, **options: Any) -> Policy:
+        """The policy of one of the trainer's `roles`, at the last checkpoint. `options` are as for `policy`."""
+        from agentrl_wb.train.checkpoints import load_role
+
+        check_name("role", name, self.settings.get("roles", []))
+        load_role(self._folder.checkpoint(self.step), name, policy := self.policy(**options))
+        return policy
+
+    def diagnose(self) -> Diagnosis:
+        """What is wrong with the run and what to try, by the name of each fault."""
+        return diagnose(self._folder.rows())
 
     def store(self, index: int = 0, **options: Any) -> MemoryStore:
         """A copy in memory of one of the run's stores, as at the last checkpoint. `options` are its keywords."""

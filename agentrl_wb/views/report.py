@@ -8,8 +8,8 @@ __all__ = ['report_html']
 # %% ../../nbs/views/11_report.ipynb #78201e35
 import json
 
+from ..analysis.diagnosis import diagnose
 from ..analysis.evaluation import Evaluation
-from ..analysis.metrics import no_signal
 from ..core.folder import RunFolder
 from ..core.html import render
 from ..core.rollouts import Rollouts
@@ -26,7 +26,8 @@ _BODY = """\
 {% for step, result in results.items() %}
 <div>Held out, step {{ step }}: <b>{{ result }}</b></div>
 {% endfor %}
-{% if note %}<p style="border-left:4px solid #e69f00;background:#e69f0022;padding:.5em 1em">{{ note }}</p>{% endif %}
+<h2>Diagnosis</h2>
+{{ diagnosis | safe }}
 {% if image %}<h2>Curves</h2>
 <img src="{{ image }}" alt="Training curves" style="width:100%;border-radius:6px">{% endif %}
 {% if held_out %}<h2>Held-out episodes</h2>{% endif %}
@@ -60,7 +61,7 @@ def report_html(folder: RunFolder) -> str:
         step=max(folder.last_step(), 0),
         seconds=sum(row.get("time") or 0 for row in rows),
         results={step: Evaluation(rollouts) for step, rollouts in ends.items()},
-        note=no_signal(rows),
+        diagnosis=diagnose(rows)._repr_html_(),
         image=data_url(curves(rows), dpi=160) if rows else "",
         held_out=[folded(f"Step {step}", found.episodes[:8]) for step, found in ends.items()],
         training={step: tree(group).html() + folded("Episodes", group.episodes[:8]) for step, group in groups.items()},
