@@ -868,6 +868,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'agentrl_wb/credit/by_variant.py'),
                                               'agentrl_wb.credit.by_variant.ByVariant.__post_init__': ( 'credit/by_variant.html#byvariant.__post_init__',
                                                                                                         'agentrl_wb/credit/by_variant.py'),
+                                              'agentrl_wb.credit.by_variant.ByVariant.check_setup': ( 'credit/by_variant.html#byvariant.check_setup',
+                                                                                                      'agentrl_wb/credit/by_variant.py'),
                                               'agentrl_wb.credit.by_variant.ByVariant.for_policy': ( 'credit/by_variant.html#byvariant.for_policy',
                                                                                                      'agentrl_wb/credit/by_variant.py')},
             'agentrl_wb.credit.custom': { 'agentrl_wb.credit.custom.PerGroup': ( 'credit/custom.html#pergroup',

@@ -1,4 +1,4 @@
-"""Real runs that are made to fail, and what `diagnose` says of each. tests/runs/ holds their metrics."""
+"""Real runs that are made to fail, and what `diagnose` says of each. tests/failures/ holds their metrics."""
 
 import argparse
 import re

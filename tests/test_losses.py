@@ -47,8 +47,15 @@ def aggregate(term, case, losses):
     return (losses * shares.repeat_interleave(torch.tensor(sizes))).sum()
 
 
+def owners(case):
+    rows = [[number] * len(sequence["mask"]) for number, sequence in enumerate(case["input"]["sequences"])]
+    return unmasked(case, rows).long()
+
+
 def check(term, case, **inputs):
     tokens = SimpleNamespace(logp=unmasked(case, "logp").requires_grad_(), metrics={}, **inputs)
+    tokens.samples, tokens.sample = case["input"]["sequences"], owners(case)
+    tokens.summed = partial(wb.losses.Tokens.summed, tokens)
     loss = aggregate(term, case, term.per_token(tokens) * unmasked(case, "is_weights"))
     loss.backward()
     assert loss.item() == pytest.approx(case["expected"]["loss"], abs=1e-6, rel=1e-6)
@@ -58,8 +65,22 @@ def check(term, case, **inputs):
 
 @cases("loss_ppo_clip")
 def test_clipped_matches_the_reference(case):
+    check_policy_loss(wb.losses.Clipped, case)
+
+
+@cases("loss_gspo")
+def test_gspo_matches_the_reference(case):
+    check_policy_loss(wb.losses.GSPO, case)
+
+
+@cases("loss_cispo")
+def test_cispo_matches_the_reference(case):
+    check_policy_loss(wb.losses.CISPO, case)
+
+
+def check_policy_loss(kind, case):
     inputs = {"old_logp": unmasked(case, "old_logp"), "advantages": unmasked(case, "advantages")}
-    tokens = check(wb.losses.Clipped(**case["params"]), case, **inputs)
+    tokens = check(kind(**case["params"]), case, **inputs)
     assert tokens.metrics["clip_fraction"].double().mean() == pytest.approx(case["expected"]["clip_fraction"], abs=1e-6)
 
 
@@ -194,7 +215,9 @@ def test_a_wrong_shape_names_the_term(train):
         train(losses=[Mean()]).fit(1)
 
 
-@cases("truncated_is", level="token", normalize=False)
+@cases("truncated_is")
 def test_truncated_weights_match_the_reference(case):
-    found = truncated_weights(unmasked(case, "old_logp"), unmasked(case, "sampler_logp"), case["params"]["cap"])
+    gaps, params = unmasked(case, "old_logp") - unmasked(case, "sampler_logp"), case["params"]
+    calls = owners(case) if params["level"] == "sequence" else None
+    found = truncated_weights(gaps, params["cap"], calls, params["normalize"])
     torch.testing.assert_close(found, unmasked(case, case["expected"]["weights"]), atol=1e-6, rtol=1e-6)

@@ -14,6 +14,7 @@ from ..core.advantages import Estimator
 from ..core.errors import UsageError
 from ..core.records import Group
 from ..core.rollouts import Rollouts
+from ..core.setup import Setup
 from .grpo import GRPO
 from .hooks import bound
 from .states import hashable
@@ -28,6 +29,9 @@ class ByVariant:
     def __post_init__(self) -> None:
         if hasattr(self.estimator, "state_dict") or isinstance(self.estimator, type) or not callable(self.estimator):
             raise UsageError(f"ByVariant takes an estimator without state, such as GRPO(); got {self.estimator!r:.80}.")
+
+    def check_setup(self, setup: Setup) -> None:
+        setup.check([self.estimator])
 
     def for_policy(self, policy: Any) -> Self:
         return replace(self, estimator=bound(self.estimator, policy))

@@ -14,17 +14,20 @@ from .terms import Tokens
 _CAP = 2.0
 
 # %% ../../nbs/train/02_correction.ipynb #39b15105
-def truncated_weights(gaps: Tensor, cap: float = _CAP) -> Tensor:
-    """From the trainer's log-probs less the engine's."""
-    return gaps.detach().clamp(-20, 20).exp().clamp(max=cap)
+def truncated_weights(gaps: Tensor, cap: float = _CAP, calls: Tensor | None = None, normalize: bool = False) -> Tensor:
+    """From the trainer's log-probs less the engine's. Given the number of each token's call, a call has one weight."""
+    calls = torch.arange(len(gaps), device=gaps.device) if calls is None else calls.unique(return_inverse=True)[1]
+    sums = gaps.new_zeros(int(calls.max()) + 1).index_add(0, calls, gaps.detach())
+    weights = sums.clamp(-20, 20).exp().clamp(max=cap)
+    return (weights / weights.mean() if normalize and weights.mean() > 1e-8 else weights)[calls]
 
 
 def corrected(tokens: Tokens, version: str, by_call: bool = False) -> Tensor:
     """The weight of each decision. Where the present weights, `version`, sampled it, `old_logp` becomes ours."""
     fresh = torch.tensor([sample.call.version == version for sample in tokens.samples], device=tokens.logp.device)
     fresh = fresh[tokens.sample]
-    gaps = tokens.logp.detach() - tokens.old_logp
-    weights = torch.where(fresh, truncated_weights(tokens.summed(gaps) if by_call else gaps), 1.0)
+    found = truncated_weights(tokens.logp - tokens.old_logp, calls=tokens.sample if by_call else None)
+    weights = torch.where(fresh, found, 1.0)
     tokens.old_logp = torch.where(fresh, tokens.logp.detach(), tokens.old_logp)
     tokens.metrics |= {"importance/mean": weights, "importance/truncated": weights >= _CAP}
     return weights
