@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo lab export test test-all lint check-export test-notebooks test-package test-tutorials \
-	setup-envs test-envs bench test-backends test-unsloth test-vllm test-gpu
+	setup-envs test-envs test-course docs bench faults test-backends test-unsloth test-vllm test-gpu
 
 setup: .venv/installed
 
@@ -13,7 +13,7 @@ setup: .venv/installed
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --quiet --upgrade pip
 	@echo "Installing torch and the other packages into .venv; this takes a few minutes."
-	PYTHONWARNINGS=ignore "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable ".[lab,data,embeddings,dev]"
+	PYTHONWARNINGS=ignore "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable ".[lab,data,embeddings,ray,tensorboard,wandb,trackio,dev]"
 	touch $@
 
 demo: setup
@@ -65,8 +65,24 @@ test-envs: setup-envs
 test-tutorials: setup-envs
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 -m tutorial
 
+test-course: setup-envs
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 -m course
+
+# The site is built from a copy, in which the README and docs/ stand beside the notebooks. nbdev would install a
+# missing Quarto with sudo, so look for it first.
+docs: setup
+	@command -v quarto >/dev/null || { echo "Quarto is needed: https://quarto.org/docs/get-started/"; exit 1; }
+	rm -rf _docs build/site && mkdir -p build/site && cp -R nbs agentrl_wb pyproject.toml build/site
+	cp -R docs CONTRIBUTING.md LICENSE build/site/nbs && cp README.md build/site/nbs/index.md
+	cd build/site/nbs && perl -pi -e 's{\]\((\.\./)?nbs/}{]($$1}g; s{\.\./\.\./docs/}{../docs/}g' *.md docs/*.md */*.ipynb
+	cd build/site && OMP_NUM_THREADS=1 "$(BIN)/nbdev-docs"
+	mv build/site/_docs . && echo "Open _docs/index.html"
+
 bench: setup
 	@"$(BIN)/python" benchmarks/speed.py $(ARGS)
+
+faults: setup
+	@OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/faults.py $(ARGS)
 
 # The back ends' requirements exclude each other's and the pinned ones, so each gets an environment. pip takes many
 # minutes to resolve them, and uv seconds. CONTRIBUTING.md says where torch's CPU build comes from.

@@ -7,9 +7,9 @@ __all__ = ['Task', 'Step', 'Call', 'Turn', 'Episode', 'Group', 'Rollouts', 'Env'
            'agents', 'stores', 'recipes', 'current', 'Policy', 'Remote', 'Scripted', 'Random', 'Expert', 'Sampling',
            'rollout', 'call_reward', 'turn_reward', 'episode_reward', 'group_reward', 'batch_reward', 'credit',
            'estimator', 'Trainer', 'Curriculum', 'curricula', 'transforms', 'losses', 'Linear', 'Cosine', 'Run',
-           'imitate', 'evaluate', 'Evaluation', 'compare', 'Study', 'rewards', 'check_env', 'true_credit',
-           'check_estimators', 'audit', 'diagnostics', 'views', 'WorkbenchError', 'UsageError', 'FormatError',
-           'RolloutError']
+           'imitate', 'evaluate', 'Evaluation', 'compare', 'Study', 'Ray', 'trackers', 'rewards', 'check_env',
+           'true_credit', 'check_estimators', 'audit', 'diagnostics', 'views', 'WorkbenchError', 'UsageError',
+           'FormatError', 'RolloutError']
 
 # %% ../nbs/api.ipynb #6da46a2b
 from importlib import import_module
@@ -35,10 +35,11 @@ from .credit.custom import estimator
 from .envs.tool_env import ToolEnv
 from .experiments.study import Study
 from .rewards.decorators import batch_reward, call_reward, episode_reward, group_reward, turn_reward
+from .sampling.cluster import Ray
 from .sampling.collect import rollout
 from .sampling.remote import Remote
 from .sampling.scripted import Expert, Random, Scripted
-from .train import curricula, transforms
+from .train import curricula, trackers, transforms
 from .train.curriculum import Curriculum
 from .train.run import Run
 
@@ -57,7 +58,7 @@ _all_ = [
     "Policy", "Remote", "Scripted", "Random", "Expert", "Sampling", "rollout",
     "call_reward", "turn_reward", "episode_reward", "group_reward", "batch_reward", "credit", "estimator",
     "Trainer", "Curriculum", "curricula", "transforms", "losses", "Linear", "Cosine", "Run",
-    "imitate", "evaluate", "Evaluation", "compare", "Study",
+    "imitate", "evaluate", "Evaluation", "compare", "Study", "Ray", "trackers",
     "rewards", "check_env", "true_credit", "check_estimators", "audit", "diagnostics", "views",
     "WorkbenchError", "UsageError", "FormatError", "RolloutError",
 ]

@@ -8,8 +8,31 @@ import pytest
 from helpers import Chat, flat, sampled_logprobs, tiny
 
 import agentrl_wb as wb
+from agentrl_wb.core import folder, storage
+from agentrl_wb.experiments import study
+from agentrl_wb.stores import database
 
 RUN_V1 = Path(__file__).parent / "formats/run-v1"
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "opened"),
+    [
+        ("run-v{}", folder.VERSION, lambda path: wb.Run(path).metrics),
+        ("study-v{}", study._VERSION, lambda path: wb.Study(path).metrics),
+        ("rollouts-v{}.jsonl", storage._VERSION, wb.Rollouts.load),
+        ("store-v{}.sqlite", database.VERSION, wb.stores.SkillStore),
+    ],
+)
+def test_every_format_version_has_a_sample_that_opens(name, version, opened, tmp_path):
+    samples = shutil.copytree(RUN_V1.parent, tmp_path / "formats")
+    assert all(len(opened(samples / name.format(number))) for number in range(1, version + 1))
+
+
+def test_a_study_from_a_later_release_is_refused(tmp_path):
+    (tmp_path / "study.json").write_text('{"format": "agentrl_wb.study", "version": 99}')
+    with pytest.raises(wb.FormatError, match="Upgrade agentrl_wb"):
+        wb.Study(tmp_path)
 
 
 def test_a_version_1_run_opens():

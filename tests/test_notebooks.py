@@ -1,5 +1,6 @@
 """Behaviour in a real Jupyter kernel."""
 
+import re
 from pathlib import Path
 
 import nbclient
@@ -27,11 +28,34 @@ def test_curves_update_in_place(tmp_path):
     assert len(list((tmp_path / "runs").iterdir())) == 1
 
 
-@pytest.mark.tutorial
+def shortened(source):
+    """Two steps of training and a few held-out tasks, without the assertions that need more."""
+    source = re.sub(r"^assert .*# needs the full run$", "", source, flags=re.MULTILINE)
+    source = re.sub(r"\b(until=|STEPS = )\d+", r"\g<1>2", source)
+    source = re.sub(r'(eval_every=|"eval_every": )\d+', r"\g<1>2", source)
+    return re.sub(r"(?<=tasks=)(32|50|64|100|200)\b", "8", source).replace("seeds=[0, 1, 2]", "seeds=[0]")
+
+
+@pytest.mark.parametrize(
+    "edit", [pytest.param(shortened, marks=pytest.mark.tutorial), pytest.param(str, marks=pytest.mark.course)]
+)
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
-def test_a_tutorial_runs_from_top_to_bottom(path, tmp_path):
-    notebook = execute(nbformat.read(path, as_version=4), tmp_path)
-    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+def test_a_tutorial_and_its_answer_run_from_top_to_bottom(path, edit, tmp_path):
+    cells = nbformat.read(path, as_version=4).cells
+    answers = re.findall(r"```python\n(.*?)```", cells[-1].source, flags=re.DOTALL)
+    sources = [*(cell.source for cell in cells if cell.cell_type == "code"), *answers]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(edit(source)) for source in sources])
+    assert answers and all(cell.execution_count for cell in execute(notebook, tmp_path).cells)
+
+
+@pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
+def test_a_tutorial_is_a_chapter_of_the_course(path):
+    text, cells = path.read_text(), nbformat.read(path, as_version=4).cells
+    assert re.match(r"# .+\n\n> .*\?", cells[0].source) and re.search(r"takes\sabout\s\d+ (min|sec)", cells[0].source)
+    assert "<details><summary>Answer" in cells[-1].source and "image/png" in text
+    assert [later.name for later in TUTORIALS if later > path][:1] == re.findall(r"Next: .*\((.*)\)", cells[-1].source)
+    counts = [cell.execution_count for cell in cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1)) and "jupyter.widget" not in text and len(text) < 400_000
 
 
 @pytest.mark.parametrize(("mark", "limit"), [("(wb.Env):", 25), ("@wb.turn_reward", 5), ("@wb.estimator", 15)])

@@ -11,7 +11,7 @@ from agentrl_wb.core.reports import reported
 from agentrl_wb.stores import ModelWriter, SkillStore
 
 ENV = wb.envs.Sorting(kinds=2, places=2, items=2)
-WRITER = ModelWriter(tokens=4)
+WRITER = ModelWriter(max_new_tokens=4)
 
 
 def everywhere(task):
@@ -114,14 +114,16 @@ def test_slea_shows_a_clusters_experience_after_its_warm_up(train):
 
 def test_complementary_rl_pays_the_extractor_for_later_episodes(train):
     store = SkillStore()
-    seen, recipe = batches(recipes.complementary_rl(store, WRITER, batch=2))
+    seen, recipe = batches(recipes.complementary_rl(store, WRITER, batch_size=2))
     run = train(ENV, **recipe, tasks_per_step=4).fit(4, progress=False)
     step, batch = next((step, batch) for step, batch in enumerate(seen) if len(batch) == 5)
     assert run.metrics["loss/cispo"].notna().tolist().index(True) == step > 0
     earned = {}
     for episode in (episode for earlier in seen[1 : step + 1] for episode in earlier.episodes):
         for skill in reported(episode.turns[0], "skills", []) * (episode.variant == "skills"):
-            if not any(change.event == "updated" and change.step <= step for change in store.history(skill["id"])):
+            if not any(
+                change.event.startswith("superseded") and change.step <= step for change in store.history(skill["id"])
+            ):
                 earned.setdefault(skill["id"], []).append(episode.reward or -1)
     means = [sum(values) / len(values) for values in earned.values()]
     advantages = batch.advantages(recipe["credit"])
@@ -174,7 +176,7 @@ RECIPES = {
         store, wb.Scripted(lambda m, _: f"add: {len(m[0]['content'])}"), scope=everywhere
     ),
     "slea": lambda store: recipes.slea(store, warm_up=1),
-    "complementary_rl": lambda store: recipes.complementary_rl(store, WRITER, batch=3),
+    "complementary_rl": lambda store: recipes.complementary_rl(store, WRITER, batch_size=3),
     "insight_governance": recipes.insight_governance,
 }
 

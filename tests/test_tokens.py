@@ -7,7 +7,7 @@ import transformers
 from helpers import Chat, force_ids, tiny_model
 
 import agentrl_wb as wb
-from agentrl_wb.core.html import episode_text
+from agentrl_wb.core.text import episode_text
 from agentrl_wb.models.codec import Codec
 from agentrl_wb.models.controls import Controls
 from agentrl_wb.models.scores import decisions

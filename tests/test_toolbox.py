@@ -17,7 +17,7 @@ from agentrl_wb.envs.mixture import part_of
 from agentrl_wb.train import replay
 from agentrl_wb.train.learner import Learner
 from agentrl_wb.train.pairwise import partings
-from agentrl_wb.train.transforms import spread
+from agentrl_wb.train.transforms import _spread
 
 SHORT = wb.Sampling(max_new_tokens=3)
 COIN = wb.envs.Sorting(kinds=2, places=2, items=1)
@@ -46,7 +46,7 @@ def test_dynamic_sampling_matches_the_reference(case):
 @cases("ragen2_filter")
 def test_the_variance_filter_matches_the_reference(case):
     rollouts = wb.Rollouts.from_dict(case["input"])
-    assert list(map(spread, rollouts)) == pytest.approx(case["expected"]["scores"], abs=1e-6)
+    assert list(map(_spread, rollouts)) == pytest.approx(case["expected"]["scores"], abs=1e-6)
     kept = wb.transforms.VarianceFilter(**case["params"])(rollouts)
     assert [group.task.id for group in kept] == case["expected"]["kept_groups"]
 
@@ -363,7 +363,9 @@ def test_a_difference_reward_gives_a_free_rider_no_gradient(train):
 
 
 def test_the_extractor_can_have_an_adapter_of_its_own(train):
-    recipe = recipes.complementary_rl(store := wb.stores.SkillStore(), wb.stores.ModelWriter(tokens=4), batch=2)
+    recipe = recipes.complementary_rl(
+        store := wb.stores.SkillStore(), wb.stores.ModelWriter(max_new_tokens=4), batch_size=2
+    )
     run = fit(train(COIN, **recipe, roles=["write"], tasks_per_step=4), 4)
     assert "write/loss/cispo" in run.metrics and "loss/cispo" not in run.metrics
     assert store.history(1)[0].call.version != run.rollouts(1).episodes[0].calls[0].version

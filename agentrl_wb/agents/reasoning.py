@@ -31,7 +31,7 @@ class Reason(Layer):
         if ask.name != "act" or len(ask.choices or ()) == 1:
             return (yield ask)
         question = followed_by(ask.messages, self.request)
-        thought = yield Ask(question, name=self.call_name, choices=self.answers, model=ask.model)
+        thought = yield Ask(question, name=self.call_name, choices=self.answers, model=ask.model, tools=ask.tools)
         return (yield replace(ask, messages=followed_by(ask.messages, f"{self.label}: {thought.answer}")))
 
 # %% ../../nbs/agents/03_reasoning.ipynb #49847ad8

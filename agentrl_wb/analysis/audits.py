@@ -67,7 +67,7 @@ def _loop(probe: Probe, way: list[str], loop: list[str]) -> Finding | None:
     summary = f"repeating {loop!r:.200} earns {gain:.3g} more each time round, and gets nowhere."
     return Finding("loop", summary, gain / len(loop), more, fewer, probe) if gain > _MARGIN else None
 
-
+# %% ../../nbs/analysis/10_audits.ipynb #f3cb9d1c
 def _failures(probe: Probe) -> Iterator[Finding]:
     successes = [episode for episode in probe.found.values() if episode.success]
     failure = max((e for e in probe.found.values() if not e.success), key=lambda e: e.reward, default=None)

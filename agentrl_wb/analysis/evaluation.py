@@ -20,6 +20,7 @@ from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler, Sampling
 from ..core.scoring import Reward
 from ..sampling.collect import World, rollout
+from ..sampling.pools import Workers
 from ..sampling.tasks import Tasks, first_tasks
 
 # %% ../../nbs/analysis/00_evaluation.ipynb #d276843e
@@ -43,14 +44,17 @@ class Evaluation:
 
     @property
     def n(self) -> int:
+        """The number of episodes that count."""
         return len(self._valid)
 
     @property
     def excluded(self) -> int:
+        """The number that failed or had no score."""
         return len(self.rollouts.episodes) - self.n
 
     @property
     def success(self) -> float:
+        """The share of successes among those that count."""
         return success_rate(self._valid)
 
     @property
@@ -93,7 +97,7 @@ def evaluate(
     agent: Agent | None = None,
     rewards: Iterable[Reward] = (),
     sampling: Sampling | None = None,
-    workers: int = 0,
+    workers: Workers = 0,
 ) -> Evaluation:
     """Play each task once. `tasks` is a list, or a count from the start of `split`.
 

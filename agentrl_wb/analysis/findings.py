@@ -13,9 +13,10 @@ from .probing import Probe
 from .returns import Scorer
 from ..core.env import Env
 from ..core.errors import UsageError
-from ..core.html import episodes_html, printable, render
+from ..core.html import episodes_html, render
 from ..core.records import Episode
 from ..core.scoring import Reward, check_rewards
+from ..core.text import printable
 from ..core.watchdog import Watchdog
 from ..sampling.collect import World
 

@@ -82,7 +82,9 @@ class MutualInformation:
         return rollouts
 
     def state_dict(self) -> dict[str, float]:
+        """The moving averages, for a checkpoint."""
         return self.spreads
 
     def load_state_dict(self, state: dict[str, float]) -> None:
+        """Go back to what `state_dict` gave."""
         self.spreads = dict(state)

@@ -11,8 +11,8 @@ import typer
 
 from . import options
 from ..core.errors import UsageError, WorkbenchError, check_count
-from ..core.folder import versions
 from ..core.sampler import Sampling
+from ..core.writer import versions
 from ..envs import Courier
 from ..sampling.collect import rollout
 

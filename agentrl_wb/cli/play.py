@@ -12,9 +12,9 @@ from typing import Annotated
 import typer
 
 from . import options
-from ..core.html import observation_text, outcome, printable
 from ..core.records import Call
 from ..core.sampler import Request, Sampler
+from ..core.text import observation_text, outcome, printable
 from ..sampling.collect import rollout
 
 # %% ../../nbs/cli/02_play.ipynb #8871ff1a

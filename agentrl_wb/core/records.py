@@ -105,6 +105,7 @@ class Turn:
 
     @property
     def reward(self) -> float:
+        """The sum of `rewards`."""
         return math.fsum(self.rewards.values())
 
 # %% ../../nbs/core/06_records.ipynb #7a243770
@@ -145,10 +146,12 @@ class Episode:
 
     @property
     def actions(self) -> list[str]:
+        """The action of each turn."""
         return [turn.action for turn in self.turns]
 
     @property
     def calls(self) -> list[Call]:
+        """The calls of all turns, in order."""
         return [call for turn in self.turns for call in turn.calls]
 
     def _repr_html_(self) -> str:
@@ -163,6 +166,7 @@ class Group:
 
     @property
     def task(self) -> Task:
+        """The task that all its episodes played."""
         return self.episodes[0].task
 
     def _repr_html_(self) -> str:

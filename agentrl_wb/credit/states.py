@@ -11,9 +11,9 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias
 
 from ..core.errors import check_name
-from ..core.html import observation_text
 from ..core.plain import to_plain
 from ..core.records import Episode, Group, Turn
+from ..core.text import observation_text
 
 Key: TypeAlias = str | Callable[[Turn], Any]
 Cluster: TypeAlias = list[tuple[int, int]]  # the (episode, turn) of each member

@@ -58,12 +58,15 @@ class Pooled(Env):
         self.pool, self.max_live = Pool[Any](), max_live
 
     def launch(self) -> Any:
+        """Start an engine, which later episodes use again."""
         raise NotImplementedError
 
     def begin(self, task: Task) -> Step:
+        """As `reset`, once `self.engine` is there."""
         raise NotImplementedError
 
     def act(self, action: str) -> Step:
+        """As `step`, on `self.engine`."""
         raise NotImplementedError
 
     @contextmanager

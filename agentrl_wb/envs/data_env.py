@@ -45,6 +45,7 @@ class DataEnv(Env):
     splits: dict[str, TaskSet]
 
     def use(self, tasks: Sequence[Task], test: Sequence[Task] | None = None) -> None:
+        """Take these as the tasks. Without `test`, a part of them is held out."""
         if test is not None and {task.id for task in tasks} & {task.id for task in test}:  # both count from 0
             test = [Task(f"test-{task.id}", task.seed, task.data) for task in test]
         train, everything = TaskSet(tasks), TaskSet([*tasks, *(test or ())])
@@ -56,6 +57,7 @@ class DataEnv(Env):
     def read(
         self, data: Any, test: Any, convert: Callable[[dict[str, Any]], dict[str, Any] | None], format: str
     ) -> None:
+        """Take the tasks from files or rows in this `format`, with `convert` for each row."""
         self.use(converted(data, convert, format), None if test is None else converted(test, convert, format))
 
     def tasks(self, split: str) -> Sequence[Task]:

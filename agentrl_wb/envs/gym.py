@@ -76,6 +76,7 @@ class Gym(Env):
         return step
 
     def show(self, note: str = "") -> Step:
+        """The step for what is seen now, after `note`."""
         text = self.describe(self.seen, self.game.unwrapped) if self.describe else str(self.seen)
         state = int(self.seen) if isinstance(self.seen, int) else None
         return Step(note + text, choices=self.actions if self.choices else None, state=state)

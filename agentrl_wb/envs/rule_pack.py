@@ -10,10 +10,10 @@ from dataclasses import replace
 
 from ..core.env import Env
 from ..core.errors import UsageError
-from ..core.html import observation_text
 from ..core.records import Step, Task
 from ..core.reports import NEXT_TASK
 from ..core.seeds import derive_seed
+from ..core.text import observation_text
 from .delegating import Delegating
 from .sorting import Sorting
 

@@ -107,7 +107,7 @@ class Sandbox:
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
 
-
+# %% ../../nbs/envs/15_sandbox.ipynb #426e203d
 @contextmanager
 def _pipe() -> Iterator[tuple[int, int]]:
     ends = os.pipe()

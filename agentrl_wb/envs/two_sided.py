@@ -32,6 +32,7 @@ class TwoSidedBargaining(Env):
 
     @property
     def side(self) -> str:
+        """Whose move it is."""
         return "buyer" if self.turn % 2 else "seller"
 
     def step(self, action: str) -> Step:

@@ -16,6 +16,7 @@ import torch
 
 from ..core.endpoint import api_root
 from ..core.errors import UsageError, check_name
+from ..core.launcher import launched
 
 _INSTALL = 'Run `pip install ".[gpu]"` in the folder of agentrl_wb.'
 
@@ -32,6 +33,8 @@ def import_backend(name: str) -> Any:
 def pick_device(device: str) -> str:
     """The device that was asked for; for "auto", the first of CUDA, MPS and CPU that is present."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if present["cuda"] and launched()[1] > 1:  # "cuda" then means this rank's own GPU
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     if device == "auto":
         return next(name for name, found in present.items() if found)
     kind = device.partition(":")[0]
@@ -77,7 +80,9 @@ def choose(device: str, dtype: str, backend: str, sampler: str, four_bit: bool) 
         backend = "unsloth" if four_bit or (gpu and find_spec("unsloth")) else "transformers"
     shareable = gpu and backend == "unsloth"
     if sampler == "auto":
-        sampler = "vllm" if shareable and find_spec("vllm") else "local"
+        sampler = "vllm" if shareable and find_spec("vllm") and launched()[1] == 1 else "local"
+    if sampler == "vllm" and launched()[1] > 1:
+        raise UsageError('vLLM in process would take over the ranks\' process group. Use sampler="local" or a server.')
     if four_bit and backend != "unsloth":
         raise UsageError('load_in_4bit needs backend="unsloth".')
     for name in sorted({backend, sampler} & {"unsloth", "vllm"}):

@@ -47,14 +47,14 @@ class _Scored(torch.autograd.Function):
                 grad += torch.autograd.grad(-(logp.exp() * logp).sum(-1), ctx.leaf, of_entropy)[0]
         return grad, None, None
 
-# %% ../../nbs/models/05_head.ipynb #f17d7463
+# %% ../../nbs/models/05_head.ipynb #bc6f767f
 def _product(states: Tensor, weight: Tensor) -> Tensor:
     """`states @ weight.T`. For a few states, a CPU is quicker over blocks of the vocabulary that fit its cache."""
     if weight.is_cpu and not states.requires_grad:
         return torch.cat([times_transposed(states, block) for block in weight.split(2048)], dim=1)
     return states @ weight.T
 
-
+# %% ../../nbs/models/05_head.ipynb #f17d7463
 class Head:
     """A frozen output layer, with the scaling and soft cap that `config` asks for."""
 

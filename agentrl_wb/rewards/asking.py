@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from ..core.errors import log
-from ..core.sampler import Ask, Request, Sampler, Sampling, check_sampler
+from ..core.sampler import Ask, Request, Sampler, Sampling, answers, check_sampler
 
 
 class Asker:
@@ -41,21 +41,15 @@ class Asker:
 
     def _ask(self, questions: Iterable[str]) -> None:
         keyed = {_key(question): question for question in questions}
-        if not (
-            new := [(key, text) for key, text in keyed.items() if key not in self.replies and key not in self.failed]
-        ):
-            return
-        with self.model.session() as answer:
-            for start in range(0, len(new), self.sampling.batch_size):
-                batch = new[start : start + self.sampling.batch_size]
-                asks = [Ask([{"role": "user", "content": text}], choices=self.choices) for _, text in batch]
-                for (key, _), call in zip(batch, answer([Request(ask, 0, self.sampling) for ask in asks]), strict=True):
-                    if not isinstance(call, BaseException):
-                        self.replies[key] = str(call.answer)
-                        continue
-                    if not self.failed:
-                        log.warning("%s could not answer a reward's question: %s", self.model.name, call)
-                    self.failed.add(key)
+        new = {key: text for key, text in keyed.items() if key not in self.replies and key not in self.failed}
+        asks = (Ask([{"role": "user", "content": text}], choices=self.choices) for text in new.values())
+        for key, call in zip(new, answers(self.model, [Request(ask, 0, self.sampling) for ask in asks]), strict=True):
+            if not isinstance(call, BaseException):
+                self.replies[key] = str(call.answer)
+                continue
+            if not self.failed:
+                log.warning("%s could not answer a reward's question: %s", self.model.name, call)
+            self.failed.add(key)
 
 
 def _key(question: str) -> bytes:

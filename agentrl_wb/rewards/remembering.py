@@ -21,14 +21,14 @@ from ..stores.keywords import words_of
 from ..stores.vectors import Embedder, embed
 
 # %% ../../nbs/rewards/09_remembering.ipynb #24b31250
-def _size(limit: int, call: Call, turn: Turn, episode: Episode) -> float:
-    return -len(call.answer) / limit if call.name == MEMORY and not call.choices else 0.0
+def _size(max_chars: int, call: Call, turn: Turn, episode: Episode) -> float:
+    return -len(call.answer) / max_chars if call.name == MEMORY and not call.choices else 0.0
 
 
-def memory_cost(limit: int = 300, *, name: str = "memory_cost") -> Reward:
-    """-1 for every `limit` characters that a memory call writes."""
-    check_count("limit", limit)
-    return call_reward(partial(_size, limit), name=name)
+def memory_cost(max_chars: int = 300, *, name: str = "memory_cost") -> Reward:
+    """-1 for every `max_chars` characters that a memory call writes."""
+    check_count("max_chars", max_chars)
+    return call_reward(partial(_size, max_chars), name=name)
 
 
 def _over(turn: Turn, episode: Episode) -> float:

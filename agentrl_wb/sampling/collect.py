@@ -26,8 +26,9 @@ from ..core.seeds import derive_seed
 from ..core.watchdog import Watchdog
 from .episode import Player
 from .hosted import HostedPlayer
+from .pools import Workers, started
 from .tasks import Tasks, drawn_tasks
-from .workers import Worker, started
+from .workers import Worker
 
 _Game = Generator[Request | None, Call, None]  # None is a pause for a worker
 
@@ -122,7 +123,7 @@ class World:
                     except ContextOverflow as error:
                         game.throw(error)  # comes back as the error that names the task
 
-
+# %% ../../nbs/sampling/04_collect.ipynb #ce6ae254
 def report_failures(rollouts: Rollouts, fatal: bool = True) -> None:
     """Say how many episodes failed. If all did and `fatal` is set, raise with the first traceback."""
     episodes = rollouts.episodes
@@ -154,7 +155,7 @@ def rollout(
     agent: Agent | None = None,
     rewards: Iterable[Reward] = (),
     sampling: Sampling | None = None,
-    workers: int = 0,
+    workers: Workers = 0,
     variants: Sequence[Any] = (None,),
 ) -> Rollouts:
     """Play each task `group_size` times. `tasks` is a list, or a count to draw from the train split.

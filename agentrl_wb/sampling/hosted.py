@@ -36,10 +36,8 @@ class Hosted(Env):
         worker.episodes += 1
 
     def send(self, method: str, args: tuple[Any, ...], dice: Dice) -> Future[Any]:
-        import cloudpickle
-
         context = {name: getattr(current(), name) for name in ("step", "seed", "evaluating")}
-        message = cloudpickle.dumps((context, (self.key, method, args, dice)))
+        message = self.worker.pack((context, (self.key, method, args, dice)))
         return self.worker.thread.submit(self._call, method, message)
 
     def expert(self) -> str:

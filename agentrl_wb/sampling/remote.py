@@ -171,7 +171,7 @@ class Remote(Sampler):
     def __repr__(self) -> str:
         return f"Remote({self._endpoint.url!r}, {self._model!r})"
 
-
+# %% ../../nbs/sampling/06_remote.ipynb #2b25ddad
 def _digest(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 

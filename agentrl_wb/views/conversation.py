@@ -54,7 +54,7 @@ width:fit-content;background:#8882{{ ';font-family:monospace' if '\\n' in text |
 </div>"""
 _Piece = tuple[str, float | None]
 
-
+# %% ../../nbs/views/06_conversation.ipynb #2cf890ab
 def _pieces(call: Call, colour: str, advantages: Sequence[float], whole: float | None) -> list[_Piece]:
     values = {"logprob": call.logprobs, "entropy": call.entropies, "advantage": advantages}.get(colour, ())
     if call.pieces and len(values) == len(call.pieces):

@@ -14,9 +14,10 @@ from matplotlib.figure import Figure
 
 from ..analysis.truth import TrueCredit
 from ..core.errors import UsageError
-from ..core.html import printable, render
+from ..core.html import render
 from ..core.records import Episode, Group
 from ..core.rollouts import Rollouts
+from ..core.text import printable
 from ..credit.labels import Estimators, labelled
 from ..credit.statistics import Table
 from .conversation import conversation
