@@ -29,7 +29,11 @@ def pack(value: Any, what: str, reduce: Callable[[Any], Any] = lambda item: None
 
     class Packer(cloudpickle.Pickler):
         def reducer_override(self, item: Any) -> Any:
-            return reduce(item) or super().reducer_override(item)
+            found = reduce(item) or super().reducer_override(item)
+            if isinstance(item, type) and isinstance(found, tuple) and len(found) > 2:
+                members = found[2][0]  # cloudpickle sorts them, and a run's fingerprint depends on their order
+                members.update({name: members.pop(name) for name in vars(item) if name in members})
+            return found
 
     with ExitStack() as registered:
         for module in (m for m in _loose_modules() if m.__name__ not in cloudpickle.list_registry_pickle_by_value()):
