@@ -68,13 +68,14 @@ test-tutorials: setup-envs
 test-course: setup-envs
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 -m course
 
-# The site is built from a copy, in which the README and docs/ stand beside the notebooks. nbdev would install a
-# missing Quarto with sudo, so look for it first.
+# The site is built from a copy, in which the README and docs/ stand beside the notebooks, and the examples are
+# not run. nbdev would install a missing Quarto with sudo, so look for it first.
 docs: setup
 	@command -v quarto >/dev/null || { echo "Quarto is needed: https://quarto.org/docs/get-started/"; exit 1; }
 	rm -rf _docs build/site && mkdir -p build/site && cp -R nbs agentrl_wb pyproject.toml build/site
 	cp -R docs CONTRIBUTING.md LICENSE build/site/nbs && cp README.md build/site/nbs/index.md
 	cd build/site/nbs && perl -pi -e 's{\]\((\.\./)?nbs/}{]($$1}g; s{\.\./\.\./docs/}{../docs/}g' *.md docs/*.md */*.ipynb
+	perl -0pi -e 's{("outputs": \[\],\s+"source": \[\s+")(?!#\|)}{$$1#| eval: false\\n}g' build/site/nbs/*.ipynb build/site/nbs/*/*.ipynb
 	cd build/site && OMP_NUM_THREADS=1 "$(BIN)/nbdev-docs"
 	mv build/site/_docs . && echo "Open _docs/index.html"
 
