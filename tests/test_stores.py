@@ -330,3 +330,20 @@ def test_the_arms_of_a_comparison_do_not_share_what_they_learn(policy, tmp_path)
     a, b = (wb.Run(tmp_path / f"study/{arm}-seed-0").store() for arm in "ab")
     assert a.state_dict() == b.state_dict() and len(a) > 1 and texts(a)[0] == "Be bold."
     assert store.path.read_bytes() == before and not list(tmp_path.glob("*.replaced-*"))
+
+
+def test_a_saved_state_follows_rollbacks_and_other_connections(tmp_path):
+    ours, theirs = (wb.stores.MemoryStore(tmp_path / "store.sqlite") for _ in range(2))
+    id, early = ours.add("one"), ours.state_dict()
+
+    def undone():
+        with pytest.raises(KeyError), ours.transaction():
+            ours.record(id, 9.0)
+            ours.state_dict()
+            raise KeyError
+
+    changes = [lambda: ours.record(id, 1.0), undone, lambda: theirs.update(id, "two")]
+    for change in [*changes, lambda: theirs.load_state_dict(early), *changes[::-1]]:
+        change()
+        with wb.stores.MemoryStore(ours.path) as fresh:
+            assert ours.state_dict() == fresh.state_dict()

@@ -16,9 +16,21 @@ from .keywords import index
 _TABLES = ("entries", "history", "uses")
 
 # %% ../../nbs/stores/04_snapshots.ipynb #9fbf8814
+def _dumped(db: Database, table: str) -> str:
+    """A table's rows as JSON. History and evidence only grow, so of those only the new rows are read."""
+    era = db.rollbacks, db.one("SELECT value FROM meta WHERE key = 'restores'")
+    then, last, text = db.dumped.get(table, (None, 0, ""))
+    if then != era or table == "entries":
+        last, text = 0, ""
+    if rows := db.run(f"SELECT * FROM @{table} WHERE id > ? ORDER BY id", last):
+        last, text = rows[-1][0], ", ".join(filter(None, [text, json.dumps(rows)[1:-1]]))
+    db.dumped[table] = era, last, text
+    return text
+
+
 def snapshot(db: Database) -> str:
     with db.transaction(write=False):
-        return json.dumps({table: db.run(f"SELECT * FROM @{table} ORDER BY id") for table in _TABLES})
+        return "{" + ", ".join(f'"{table}": [{_dumped(db, table)}]' for table in _TABLES) + "}"
 
 
 def _set_aside(db: Database, rows: str) -> None:
