@@ -5,6 +5,8 @@ format:
   html:
     theme: cosmo
     toc: true
+    grid:
+      body-width: 1150px
 
 website:
   sidebar:
@@ -21,6 +23,19 @@ website:
       - section: API reference
         contents:
           - api.ipynb
-          - auto: [core, stores, envs, agents, rewards, credit, models, sampling, analysis, views, train, experiments, recipes, cli]
+          - { section: core, contents: core/*.ipynb }
+          - { section: stores, contents: stores/*.ipynb }
+          - { section: envs, contents: envs/*.ipynb }
+          - { section: agents, contents: agents/*.ipynb }
+          - { section: rewards, contents: rewards/*.ipynb }
+          - { section: credit, contents: credit/*.ipynb }
+          - { section: models, contents: models/*.ipynb }
+          - { section: sampling, contents: sampling/*.ipynb }
+          - { section: analysis, contents: analysis/*.ipynb }
+          - { section: views, contents: views/*.ipynb }
+          - { section: train, contents: train/*.ipynb }
+          - { section: experiments, contents: experiments/*.ipynb }
+          - { section: recipes, contents: recipes/*.ipynb }
+          - { section: cli, contents: cli/*.ipynb }
 
 metadata-files: [nbdev.yml]

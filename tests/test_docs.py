@@ -16,6 +16,8 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_examples_run(page, tmp_path, monkeypatch):
+    if 'executor="ray"' in page.read_text():
+        pytest.importorskip("ray")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), flags=re.DOTALL):

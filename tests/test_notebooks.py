@@ -8,7 +8,8 @@ import nbformat
 import pytest
 from helpers import tiny
 
-TUTORIALS = sorted((Path(__file__).parents[1] / "nbs/tutorials").glob("*.ipynb"))
+NOTEBOOKS = Path(__file__).parents[1] / "nbs"
+TUTORIALS = sorted(NOTEBOOKS.glob("tutorials/*.ipynb"))
 
 
 def execute(notebook, folder):
@@ -51,11 +52,16 @@ def test_a_tutorial_and_its_answer_run_from_top_to_bottom(path, edit, tmp_path):
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
 def test_a_tutorial_is_a_chapter_of_the_course(path):
     text, cells = path.read_text(), nbformat.read(path, as_version=4).cells
-    assert re.match(r"# .+\n\n> .*\?", cells[0].source) and re.search(r"takes\sabout\s\d+ (min|sec)", cells[0].source)
+    assert re.match(r"# .+\n\n> .*\?", cells[0].source) and re.search(r"takes\sabout\s\d+ (min|sec)", cells[1].source)
     assert "<details><summary>Answer" in cells[-1].source and "image/png" in text
     assert [later.name for later in TUTORIALS if later > path][:1] == re.findall(r"Next: .*\((.*)\)", cells[-1].source)
     counts = [cell.execution_count for cell in cells if cell.cell_type == "code"]
     assert counts == list(range(1, len(counts) + 1)) and "jupyter.widget" not in text and len(text) < 400_000
+
+
+def test_a_title_cell_holds_no_text_that_the_site_would_drop():
+    titles = {path.name: nbformat.read(path, as_version=4).cells[0].source for path in NOTEBOOKS.glob("[!.]*/*.ipynb")}
+    assert titles and [name for name, text in titles.items() if not re.fullmatch(r"# .+\n\n> .+", text)] == []
 
 
 @pytest.mark.parametrize(("mark", "limit"), [("(wb.Env):", 25), ("@wb.turn_reward", 5), ("@wb.estimator", 15)])
