@@ -25,6 +25,7 @@ SETUPS = {
     "unsloth": ("unsloth", {"backend": "unsloth", "gradient_checkpointing": True}),
     "unsloth_4bit": ("unsloth", {"backend": "unsloth", "load_in_4bit": True}),
     "in_process": ("vllm", {"sampler": "vllm", "engine_kwargs": OPTIONS}),
+    "in_process_float32": ("vllm", {"sampler": "vllm", "engine_kwargs": OPTIONS, "dtype": "float32"}),
     "server_raw": ("vllm", {"sampler": "raw_logprobs"}),
     "server_processed": ("vllm", {"sampler": "processed_logprobs"}),
     "cuda_plain": ("gpu", {"backend": "transformers"}),
@@ -57,8 +58,9 @@ def real(request, server):
     return policy
 
 
-def tolerance(policy):
-    return 0.1 if policy.dtype == "bfloat16" else 1e-3
+def tolerance(policy, temperature=1.0):
+    """A low temperature magnifies the rounding of logits in bfloat16. The float32 set-up shows that it is no more."""
+    return 0.1 / (temperature or 1) if policy.dtype == "bfloat16" else 1e-3
 
 
 def gap(policy, rollouts):
@@ -89,7 +91,7 @@ def test_replies_end_in_each_way(real):
 def test_log_probs_are_the_trainers(real, temperature):
     sampling = wb.Sampling(temperature, max_new_tokens=6)
     for env in (Chat(turns=2), Guess()):
-        assert gap(real, wb.rollout(real, env, 2, 2, sampling=sampling)) < tolerance(real)
+        assert gap(real, wb.rollout(real, env, 2, 2, sampling=sampling)) < tolerance(real, temperature)
 
 
 def test_choices_follow_the_trained_distribution(real):
