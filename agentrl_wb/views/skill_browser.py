@@ -64,7 +64,7 @@ class SkillBrowser(View):
         by_step = all(use.step for use in uses)
         times = [use.step or 0 if by_step else number for number, use in enumerate(uses, 1)]
         axes = (figure := new_figure(4.4, 1.9)).subplots()
-        axes.scatter(times, [use.reward for use in uses], s=12, color=GREY, alpha=0.5, label="reward of a use")
+        axes.scatter(times, [use.reward for use in uses], s=12, color=GREY, alpha=0.5, label="credit for a use")
         axes.plot(times, [use.utility for use in uses], ".-", color=COLOURS[0], label="utility")
         axes.set_xlabel("step" if by_step else "use")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
