@@ -59,7 +59,8 @@ def no_signal(rows: Sequence[Mapping[str, Any]]) -> str | None:
     recent = [row for row in rows[-PATIENCE:] if "signal" in row]
     if not recent or any(row["signal"] for row in recent):
         return None
-    start = f"No learning signal in the last {len(recent)} step{'s' * (len(recent) > 1)}"
+    first, last = recent[0]["step"], recent[-1]["step"]
+    start = "No learning signal in " + (f"step {last}" if first == last else f"steps {first} to {last}")
     if all(row.get("skipped") for row in recent):
         return f"{start}: nothing was left to train on. Check for failed or unscored episodes, and your transforms."
     if all(row.get("success") == 1 for row in recent):
