@@ -242,6 +242,13 @@ def test_a_notebooks_examples_that_need_an_extra_hold(path, request, monkeypatch
     exec(example, dict(vars(envs)))  # each ends in an assertion
 
 
+def test_an_idle_connection_leaves_global_randomness_untouched(make):
+    env = make("openenv")
+    first, before = wb.rollout(wb.Random(), env, 1, 1), random.getstate()
+    time.sleep(21)  # the client's default is to ping every 20 seconds
+    assert random.getstate() == before and wb.rollout(wb.Random(), env, 1, 1) == first
+
+
 def test_a_server_that_is_down_is_an_error():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         url = f"http://127.0.0.1:{probe.getsockname()[1]}"

@@ -44,7 +44,7 @@ class OpenEnv(Pooled):
 
     def launch(self) -> Any:
         client = extra("openenv.core.generic_client", "openenv").GenericEnvClient
-        return client(base_url=self.url, message_timeout_s=self.timeout or 1e9).sync()
+        return client(base_url=self.url, message_timeout_s=self.timeout or 1e9, websocket_ping_interval_s=None).sync()
 
     def begin(self, task: Task) -> Step:
         self.last = self.engine.reset(**{"seed": task.seed, **task.data}).observation
