@@ -34,7 +34,8 @@ def shortened(source):
     source = re.sub(r"^assert .*# needs the full run$", "", source, flags=re.MULTILINE)
     source = re.sub(r"\b(until=|STEPS = )\d+", r"\g<1>2", source)
     source = re.sub(r'(eval_every=|"eval_every": )\d+', r"\g<1>2", source)
-    return re.sub(r"(?<=tasks=)(32|50|64|100|200)\b", "8", source).replace("seeds=[0, 1, 2]", "seeds=[0]")
+    source = re.sub(r"((?:wb\.evaluate\(.*?|eval_)tasks=)(32|50|64|100|200)\b", r"\g<1>8", source)
+    return source.replace("seeds=[0, 1, 2]", "seeds=[0]")
 
 
 @pytest.mark.parametrize(
