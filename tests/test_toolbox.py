@@ -154,6 +154,16 @@ def test_replay_trains_on_old_episodes_under_their_own_log_probs(train, tmp_path
     assert last(plain, "clip_fraction") > 0 == last(fresh, "clip_fraction") and last(plain, "logprob_gap/max") < 1e-4
 
 
+def test_replayed_successes_are_reinforced_when_rewards_are_0_or_1(train, tmp_path):
+    def run(name, *more):
+        return fit(train(Guess(), losses=[wb.losses.Clipped(), *more], group_size=8, dir=tmp_path / name))
+
+    plain, replayed = run("plain"), run("replay", wb.losses.Replay(size=4, beta=0))
+    assert 0 < last(plain, "success") == last(replayed, "success") < 1
+    assert last(replayed, "loss/replay") < -0.1
+    assert abs(last(replayed, "grad_norm") / last(plain, "grad_norm") - 1) > 0.01
+
+
 def test_pivot_rl_trains_single_turns_and_evaluates_whole_episodes(policy, tmp_path):
     env = wb.envs.Courier()
     shown = wb.rollout(wb.Expert(), env, 6, 1)

@@ -45,7 +45,7 @@ def replay_weights(probabilities: np.ndarray, beta: float) -> np.ndarray:
 class Replay(Clipped):
     """The clipped loss on `size` episodes from the last `capacity`; by default as many as the batch has.
 
-    `credit` sees them as one group. `start` holds rollouts to fill the buffer with before the first step.
+    `credit` sees them and the batch as one group. `start` holds rollouts that fill the buffer before the first step.
     """
 
     shared = ("buffer",)
@@ -93,10 +93,12 @@ class Replay(Clipped):
         chances = priorities(np.array(returns), ages := (current().step or 0) - np.array(steps), self.tau, self.alpha)
         seed = derive_seed(current().seed, "replay", *(episode.seed for episode in rollouts.episodes[:1]))
         drawn = stratified(chances, np.random.default_rng(seed).random(count))
-        batch = Rollouts([Group([parse_group(texts[index]).episodes[0] for index in drawn])])
+        old = [parse_group(texts[index]).episodes[0] for index in drawn]
+        fresh = [episode for episode in rollouts.visible().episodes if episode.valid]
+        (table,) = Rollouts([Group([*old, *fresh])]).advantages(self.credit, per="token")
         weights = replay_weights(chances, self.beta)[drawn].tolist()
         current().log("replay/age", ages[drawn].mean())
-        found = super().samples(batch, batch.advantages(self.credit, per="token"))
+        found = super().samples(Rollouts([Group(old)]), [table[:count]])
         return [replace(s, advantages=[weights[s.episode] * value for value in s.advantages]) for s in found]
 
     def state_dict(self) -> dict[str, Any]:
