@@ -5,7 +5,7 @@ from pathlib import Path
 
 import agentrl_wb as wb
 
-ARMS = ["grpo", "replay", "replay_unweighted", "distillation", "env_rl"]
+ARMS = ["grpo", "replay", "distillation", "env_rl"]
 
 
 def main() -> None:
@@ -19,7 +19,6 @@ def main() -> None:
     arms = {
         "grpo": {},
         "replay": {"losses": [*wb.losses.defaults(), wb.losses.Replay(size=16)]},
-        "replay_unweighted": {"losses": [*wb.losses.defaults(), wb.losses.Replay(size=16, beta=0)]},
         "env_rl": wb.recipes.env_rl(steps=args.steps, limit=8),
     }
     if "distillation" in args.arms:
