@@ -43,13 +43,14 @@ def set_ups() -> dict[str, tuple[int, dict[str, Any]]]:
     """The steps and the keywords of each run."""
     text = {"env": Terse(), "env_weight": 0, "lr": 5e-4, "group_size": 4}
     watched = {"transforms": [wb.diagnostics.MutualInformation(every=2)], "sampling": wb.Sampling(max_new_tokens=12)}
+    chores = wb.envs.Sorting(kinds=2, places=2, items=2)
     return {
         "no signal": (5, {"env": wb.envs.Courier(choices=False), "sampling": wb.Sampling(max_new_tokens=4)}),
         "entropy collapse": (15, {"lr": 1e-2, "losses": [wb.losses.Clipped()]}),
         "template collapse": (21, text | watched | {"rewards": [original], "lr": 1e-3}),
         "sampler drift": (8, {"policy": Stale(MODEL), "lr": 1e-3}),
         "runaway length": (15, text | {"rewards": [thorough], "sampling": wb.Sampling(max_new_tokens=48)}),
-        "reward hacking": (20, {"env": wb.envs.Sorting(kinds=2, places=2, items=2), "rewards": [costly]}),
+        "reward hacking": (50, {"env": chores, "rewards": [costly], "tasks_per_step": 8, "lr": 5e-5}),
         "healthy": (50, {}),
     }
 
