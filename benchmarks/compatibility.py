@@ -1,0 +1,214 @@
+"""Does this code train as a release did, and resume that release's runs?
+
+    python benchmarks/compatibility.py --release e63f2dc --dir /tmp/compatibility [CASE ...]
+
+The release, taken from git, trains every built-in estimator and recipe for three steps on a tiny model. This code then
+trains each from the start, and also resumes the release's run from step 2. Both must end with the release's adapter,
+bit for bit, and with its metrics. Cases named `ranks/...` run as two processes. The release's runs are kept in `--dir`.
+"""
+
+import argparse
+import io
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import agentrl_wb as wb
+
+ROOT = Path(__file__).resolve().parents[1]
+STEPS = 3
+Keywords = dict[str, Any]
+
+
+class Chat(wb.Env):
+    """Free text, with a reward that varies within a group."""
+
+    max_turns = 2
+
+    def reset(self, task: wb.Task) -> wb.Step:
+        return wb.Step("Say something." + " Please." * (task.seed % 9))
+
+    def step(self, action: str) -> wb.Step:
+        info = {"f1": len(action) % 2, "overlap": len(action) % 5 / 10}
+        return wb.Step("Go on.", reward=len(action) % 3, success=len(action) % 3 == 2, info=info)
+
+
+def everywhere(task: wb.Task) -> str:
+    return "all"
+
+
+def by_position(turn: wb.Turn, episode: wb.Episode) -> float:
+    return 1 / (turn.index + 1)
+
+
+def teacher(policy: Any) -> Any:
+    """A copy of `policy` whose adapter is not zero."""
+    import torch
+
+    twin = policy.trainable(0)
+    noise = torch.Generator().manual_seed(0)
+    for name, weight in twin.model.named_parameters():
+        if "lora_B" in name:
+            weight.data.copy_(0.1 * torch.randn(weight.shape, generator=noise))
+    return twin
+
+
+def with_skills(recipe: Callable[..., Keywords], **options: Any) -> Keywords:
+    store = wb.stores.SkillStore()
+    store.add("Put it on the desk.", when="Where does the mug go?", scope="all")
+    return {"env": wb.envs.Sorting(2, 2, 2), **recipe(store, **options)}
+
+
+def cases(policy: Any, folder: Path) -> dict[str, Callable[[], Keywords]]:
+    """The trainer's keywords for each case. `policy` holds keywords for `wb.Policy`."""
+    credit, recipes, losses = wb.credit, wb.recipes, wb.losses
+    courier = wb.envs.Courier(2)
+    mixture = wb.envs.Mixture({"easy": courier, "hard": wb.envs.Courier(3)})
+    writer = wb.stores.ModelWriter(max_new_tokens=4)
+    plain = "GRPO DrGRPO RLOO ReinforcePP GAE GiGPO BiPACE RewardFlow ECHO SPO SCPO TStar AReW PerPosition ByVariant"
+    found: dict[str, Callable[[], Keywords]] = {name: lambda name=name: {"credit": name} for name in plain.split()}
+    found |= {
+        "CWGRPO": lambda: {"credit": credit.CWGRPO(judge=by_position)},
+        "PathRouter": lambda: {"env": Chat(), "credit": credit.PathRouter()},
+        "ProgressAdvantage": lambda: {"credit": credit.ProgressAdvantage(policy=teacher(policy), reference=policy)},
+        "ByRole": lambda: {"env": wb.envs.TwoSidedBargaining(), **recipes.self_play(), "credit": credit.ByRole()},
+        "Distill": lambda: {"credit": credit.Distill(teacher(policy))},
+        "ATOD": lambda: {"credit": credit.ATOD(teacher(policy))},
+        "skill_sd": lambda: with_skills(recipes.skill_sd, scope=everywhere),
+        "ucob": lambda: with_skills(recipes.ucob, writer=writer, train_writing_after=1),
+        "jerp": lambda: with_skills(recipes.jerp, writer=writer, scope=everywhere),
+        "slea": lambda: with_skills(recipes.slea, warm_up=1),
+        "complementary_rl": lambda: with_skills(recipes.complementary_rl, writer=writer, batch_size=3),
+        "insight_governance": lambda: with_skills(recipes.insight_governance),
+        "dapo": recipes.dapo,
+        "t_star": recipes.t_star,
+        "env_rl": lambda: recipes.env_rl(steps=20, limit=8),
+        "self_guide": recipes.self_guide,
+        "ref_grpo": recipes.ref_grpo,
+        "re_pro": recipes.re_pro,
+        "arco": lambda: recipes.arco(warm_up=1),
+        "step_hrl": lambda: recipes.step_hrl(["fetch", "deliver"]),
+        "proceed_rl": recipes.proceed_rl,
+        "self_play": lambda: {"env": wb.envs.TwoSidedBargaining(), **recipes.self_play()},
+        "pivot_rl": lambda: recipes.pivot_rl(policy, courier, wb.rollout(wb.Expert(), courier, 8, 1)),
+        "two_phase_distillation": lambda: recipes.two_phase_distillation(
+            policy, mixture, dict.fromkeys(mixture.envs, teacher(policy)), dir=folder, episodes=4, progress=False
+        ),
+        "free text": lambda: {"env": Chat(), "sampling": wb.Sampling(0.7, max_new_tokens=16)},
+        "losses": lambda: {"losses": [losses.GSPO(), losses.CISPO(), losses.KL(), losses.Replay(size=4)]},
+        "minibatches": lambda: {"epochs": 2, "minibatches": 2, "lr": wb.Linear(1e-2, 1e-3, 4)},
+        "rewards": lambda: {"rewards": [0.1 * wb.rewards.step_cost(), wb.rewards.repetition()], "env_weight": 0.5},
+        "filter": lambda: {"transforms": [wb.transforms.VarianceFilter(), wb.diagnostics.MutualInformation(1, 4)]},
+        "curriculum": lambda: {"env": mixture, "curriculum": wb.curricula.Difficulty(["easy", "hard"], window=4)},
+        "memory": lambda: {"env": wb.envs.ChangingFacts(2, stable=1), "agent": wb.agents.Notes() | wb.agents.Reason()},
+        "task file": lambda: {
+            "env": wb.ToolEnv([], max_turns=1),
+            "tasks": wb.load_tasks([{"question": f"What is {n}?", "answer": str(n)} for n in range(40)]),
+            "eval_tasks": 0,
+            "rewards": [wb.episode_reward(lambda episode: len(episode.actions[0]) % 3, name="odd")],
+        },
+        "workers": lambda: {"workers": 1},
+        "bfloat16": lambda: {"policy": wb.Policy(policy.name, dtype="bfloat16")},
+        "rows": lambda: {"policy": wb.Policy(policy.name, dtype="float32", packing="rows")},
+        "checkpointing": lambda: {"policy": wb.Policy(policy.name, dtype="float32", gradient_checkpointing=True)},
+        "imitation": dict,
+    }
+    shared = ("GRPO", "GAE", "dapo", "ucob", "self_play", "free text", "losses", "minibatches", "imitation")
+    return found | {f"ranks/{name}": found[name] for name in shared}
+
+
+def train(model: Path, name: str, folder: Path, until: int) -> None:
+    policy = wb.Policy(model, dtype="float32", device="cpu")
+    if name.endswith("imitation"):
+        shown = wb.rollout(wb.Expert(), wb.envs.Courier(), 4, 1)
+        wb.imitate(policy, shown, epochs=until, dir=folder / "run", progress=False)
+        return
+    usual = {"policy": policy, "env": wb.envs.Courier(2), "sampling": wb.Sampling(max_new_tokens=3), "lr": 1e-2}
+    sizes = {"tasks_per_step": 3, "group_size": 4, "eval_tasks": 2, "eval_every": 2}
+    keywords = usual | sizes | cases(policy, folder / "extra")[name]()
+    wb.Trainer(**keywords, dir=folder / "run").fit(until, progress=False)
+
+
+def work(root: Path, role: str, names: list[str]) -> None:
+    """Train the cases with whichever agentrl_wb this process imports."""
+    leads = os.environ.get("RANK", "0") == "0"
+    for name in names:
+        if role == "release":
+            train(root / "model", name, root / "release" / name, STEPS - 1)
+            if leads:
+                shutil.copytree(root / "release" / name, root / "unfinished" / name)
+            train(root / "model", name, root / "release" / name, STEPS)
+        else:
+            train(root / "model", name, root / role / "fresh" / name, STEPS)
+            train(root / "model", name, root / role / "resumed" / name, STEPS)
+
+
+def launch(code: Path, root: Path, role: str, names: list[str]) -> None:
+    """Run `work` on the package in the folder `code`."""
+    variables = os.environ | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    two_ranks = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    for launcher in ([], two_ranks):
+        if chosen := [name for name in names if name.startswith("ranks/") == bool(launcher)]:
+            command = [sys.executable, *launcher, __file__, "--dir", str(root), "--worker", role, *chosen]
+            subprocess.run(command, env=variables, cwd=root, check=True)
+
+
+def prepare(root: Path, release: str) -> None:
+    from agentrl_wb.models.tiny import tiny_model
+
+    if not (root / "model").exists():
+        shutil.copytree(tiny_model("llama"), root / "model")
+    if not (root / "code").exists():
+        archive = subprocess.run(["git", "archive", release, "agentrl_wb"], cwd=ROOT, capture_output=True, check=True)
+        tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(root / "code", filter="data")
+
+
+def differences(expected: wb.Run, run: wb.Run) -> list[str]:
+    """The adapter and the metrics in which `run` is not `expected`. `logprob_gap` is a diagnostic, and left out."""
+    adapter = "adapter/adapter_model.safetensors"
+    found = [] if (expected.dir / adapter).read_bytes() == (run.dir / adapter).read_bytes() else ["adapter"]
+    theirs, ours = expected.metrics, run.metrics
+    compared = [column for column in theirs if column != "time" and "logprob_gap" not in column]
+    return found + [column for column in compared if column not in ours or not theirs[column].equals(ours[column])]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*")
+    parser.add_argument("--release", default="e63f2dc")
+    parser.add_argument("--dir", type=Path, required=True)
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    root = options.dir.resolve()
+    if options.worker:
+        work(root, options.worker, options.cases)
+        return
+
+    names = options.cases or list(cases(None, root))
+    prepare(root, options.release)
+    launch(root / "code", root, "release", [name for name in names if not (root / "unfinished" / name).exists()])
+    current = f"current-{os.getpid()}"
+    for name in names:
+        shutil.copytree(root / "unfinished" / name, root / current / "resumed" / name)
+    launch(ROOT, root, current, names)
+
+    failures = 0
+    print("| Case | Largest gradient norm | Trained afresh | Resumed |\n|---|---|---|---|")
+    for name in names:
+        expected = wb.Run(root / "release" / name / "run")
+        found = [differences(expected, wb.Run(root / current / way / name / "run")) for way in ("fresh", "resumed")]
+        verdicts = [f"other {', '.join(changed)}" if changed else "same" for changed in found]
+        print(f"| {name} | {expected.metrics['grad_norm'].max():.3g} | {' | '.join(verdicts)} |")
+        failures += any(found)
+    print(f"{len(names) - failures} of {len(names)} cases are the same.")
+    shutil.rmtree(root / current)
+    sys.exit(bool(failures))
+
+
+if __name__ == "__main__":
+    main()
