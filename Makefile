@@ -75,7 +75,8 @@ docs: setup
 	rm -rf _docs build/site && mkdir -p build/site && cp -R nbs agentrl_wb pyproject.toml build/site
 	cp -R docs CONTRIBUTING.md LICENSE build/site/nbs && cp README.md build/site/nbs/index.md
 	cd build/site/nbs && perl -pi -e 's{\]\((\.\./)?nbs/}{]($$1}g; s{\.\./\.\./docs/}{../docs/}g' *.md docs/*.md */*.ipynb
-	perl -0pi -e 's{("outputs": \[\],\s+"source": \[\s+")(?!#\|)}{$$1#| eval: false\\n}g' build/site/nbs/*.ipynb build/site/nbs/*/*.ipynb
+	perl -0pi -e 's{("outputs": \[\],\s+"source": \[\s+")(?!#\|)}{$$1#| eval: false\\n}g' build/site/nbs/*.ipynb build/site/nbs/*/*.ipynb \
+		build/site/nbs/*/*/*.ipynb
 	cd build/site && OMP_NUM_THREADS=1 "$(BIN)/nbdev-docs"
 	mv build/site/_docs . && echo "Open _docs/index.html"
 

@@ -15,7 +15,7 @@ __all__ = ['Task', 'Step', 'Call', 'Turn', 'Episode', 'Group', 'Rollouts', 'Env'
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import agents, credit, envs, rewards, stores
+from . import agents, credit, curricula, envs, rewards, stores, transforms
 from .agents.chat import Agent
 from .analysis import diagnostics
 from .analysis.audits import audit
@@ -25,29 +25,28 @@ from .analysis.gradients import check_estimators
 from .analysis.truth import true_credit
 from .core.context import current
 from .core.env import Env
-from .core.errors import FormatError, RolloutError, UsageError, WorkbenchError
 from .core.records import Call, Episode, Group, Step, Task, Turn
 from .core.rollouts import Rollouts
 from .core.sampler import Ask, Sampling
-from .core.schedules import Cosine, Linear
-from .core.task_sets import load_tasks
+from .core.util.errors import FormatError, RolloutError, UsageError, WorkbenchError
+from .core.util.schedules import Cosine, Linear
 from .credit.custom import estimator
-from .envs.tool_env import ToolEnv
+from .curricula.base import Curriculum
+from .envs.tools.tool_env import ToolEnv
 from .experiments.study import Study
 from .rewards.decorators import batch_reward, call_reward, episode_reward, group_reward, turn_reward
-from .sampling.cluster import Ray
 from .sampling.collect import rollout
 from .sampling.remote import Remote
 from .sampling.scripted import Expert, Random, Scripted
-from .train import curricula, trackers, transforms
-from .train.curriculum import Curriculum
+from .sampling.workers.cluster import Ray
+from .tasks.loading import load_tasks
+from .train import trackers
 from .train.run import Run
 
 if TYPE_CHECKING:
-    from agentrl_wb import recipes, views
+    from agentrl_wb import losses, recipes, views
     from agentrl_wb.experiments.comparison import compare
     from agentrl_wb.models.policy import Policy
-    from agentrl_wb.train import losses
     from agentrl_wb.train.imitation import imitate
     from agentrl_wb.train.trainer import Trainer
 
@@ -69,7 +68,7 @@ _LAZY = {
     "Policy": "models.policy",
     "Trainer": "train.trainer",
     "imitate": "train.imitation",
-    "losses": "train.losses",
+    "losses": "losses",
     "compare": "experiments.comparison",
     "views": "views",
     "recipes": "recipes",

@@ -13,7 +13,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def measure(tokens: int, checkpointing: bool) -> None:
     from workloads import Writing
 
-    from agentrl_wb.models.estimate import Estimate
+    from agentrl_wb.models.weights.estimate import Estimate
 
     policy = wb.Policy(MODEL, device="cpu", gradient_checkpointing=checkpointing)
     options = {"tasks_per_step": 1, "group_size": 2, "eval_tasks": 0, "sampling": wb.Sampling(max_new_tokens=4)}

@@ -18,7 +18,7 @@ import torch
 from workloads import GROUP, LORA_LAYERS, LORA_RANK, LR, TASKS, WAITING, WORKLOADS, Clock, Workload, Writing, tasks_of
 
 import agentrl_wb as wb
-from agentrl_wb.models.backends import pick_dtype
+from agentrl_wb.models.weights.backends import pick_dtype
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROWS = "per_device_train_batch_size"

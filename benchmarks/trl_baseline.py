@@ -17,7 +17,7 @@ import trl
 from workloads import GROUP, LORA_LAYERS, LORA_RANK, LR, TASKS, Clock, Workload, tasks_of
 
 import agentrl_wb as wb
-from agentrl_wb.models.choices import ChoiceTrie
+from agentrl_wb.models.chat.choices import ChoiceTrie
 
 
 class Game:

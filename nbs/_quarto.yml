@@ -23,16 +23,21 @@ website:
       - section: API reference
         contents:
           - api.ipynb
-          - { section: core, contents: core/*.ipynb }
+          - { section: core, contents: "core/**/*.ipynb" }
+          - { section: tasks, contents: tasks/*.ipynb }
+          - { section: run_folder, contents: run_folder/*.ipynb }
           - { section: stores, contents: stores/*.ipynb }
-          - { section: envs, contents: envs/*.ipynb }
+          - { section: envs, contents: "envs/**/*.ipynb" }
           - { section: agents, contents: agents/*.ipynb }
           - { section: rewards, contents: rewards/*.ipynb }
           - { section: credit, contents: credit/*.ipynb }
-          - { section: models, contents: models/*.ipynb }
-          - { section: sampling, contents: sampling/*.ipynb }
+          - { section: models, contents: "models/**/*.ipynb" }
+          - { section: sampling, contents: "sampling/**/*.ipynb" }
           - { section: analysis, contents: analysis/*.ipynb }
           - { section: views, contents: views/*.ipynb }
+          - { section: losses, contents: losses/*.ipynb }
+          - { section: curricula, contents: curricula/*.ipynb }
+          - { section: transforms, contents: transforms/*.ipynb }
           - { section: train, contents: train/*.ipynb }
           - { section: experiments, contents: experiments/*.ipynb }
           - { section: recipes, contents: recipes/*.ipynb }

@@ -7,8 +7,8 @@ from helpers import flat
 
 import agentrl_wb as wb
 from agentrl_wb.agents import Curator, Fold, Hints, MemoryEditor, Notes, Reason, Skills, Window
-from agentrl_wb.core.fingerprint import describe
 from agentrl_wb.core.reports import reported
+from agentrl_wb.run_folder.fingerprint import describe
 
 FACTS = wb.envs.ChangingFacts(people=1, values=2, stable=1)
 SHORT = wb.Sampling(max_new_tokens=4)

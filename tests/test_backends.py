@@ -19,7 +19,7 @@ from vllm_server import OPTIONS, VllmServer
 
 import agentrl_wb as wb
 from agentrl_wb.core.sampler import Request
-from agentrl_wb.models import engines, probes
+from agentrl_wb.models.served import probes, vllm_clients
 
 SETUPS = {
     "unsloth": ("unsloth", {"backend": "unsloth", "gradient_checkpointing": True}),
@@ -221,7 +221,7 @@ def test_a_run_outlives_its_server(server, train, monkeypatch):
         return train(Saboteur(turns=2), policy, sampling=SHORT, lr=2e-3, tasks_per_step=1, if_exists="continue")
 
     plans = []
-    monkeypatch.setattr(engines.Server, "patience", 5.0)
+    monkeypatch.setattr(vllm_clients.Server, "patience", 5.0)
     (first := trainer()).fit(1, progress=False)
     for plan, message in ((lambda: server.signal(signal.SIGSTOP), "did not answer"), (server.kill, "Is it running")):
         plans.append(plan)

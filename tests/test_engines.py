@@ -16,8 +16,9 @@ from helpers import Chat, Guess, flat, sampled_logprobs, tiny
 from mock_server import serving
 
 import agentrl_wb as wb
-from agentrl_wb.models import backends, engines
-from agentrl_wb.models.backends import Setup, choose
+from agentrl_wb.models.served import vllm_clients
+from agentrl_wb.models.weights import backends
+from agentrl_wb.models.weights.backends import Setup, choose
 from agentrl_wb.train.learner import Learner
 
 SHORT = wb.Sampling(max_new_tokens=3)
@@ -84,7 +85,7 @@ def test_a_back_end_that_is_asked_for_is_never_replaced(monkeypatch, options, fo
 
 
 def test_nothing_imports_what_unsloth_must_precede():
-    script = """import sys, agentrl_wb as wb, agentrl_wb.cli, agentrl_wb.models.estimate
+    script = """import sys, agentrl_wb as wb, agentrl_wb.cli, agentrl_wb.models.weights.estimate
 [getattr(wb, name) for name in wb.__all__]
 assert not {"transformers", "peft", "trl"} & set(sys.modules)"""
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
@@ -118,7 +119,7 @@ def test_a_run_stops_for_a_frozen_or_replaced_server_and_resumes(train, monkeypa
         trainer = train(Guess(), wb.Policy(tiny("llama"), dtype="float32", sampler=server.url), tasks_per_step=1)
         trainer.fit(1)
         with monkeypatch.context() as patch, pytest.raises(wb.WorkbenchError, match="did not answer within"):
-            patch.setattr(engines.Server, "patience", 0.2)
+            patch.setattr(vllm_clients.Server, "patience", 0.2)
             patch.setitem(imitation.faults, "delay", 2)
             trainer.fit(2)
         with monkeypatch.context() as patch, pytest.raises(wb.WorkbenchError, match="does not compute"):

@@ -10,8 +10,8 @@ from helpers import Guess
 
 import agentrl_wb as wb
 from agentrl_wb import envs
-from agentrl_wb.envs.data_env import DataEnv
-from agentrl_wb.envs.listing import ENTRIES
+from agentrl_wb.envs.catalog_entries import ENTRIES
+from agentrl_wb.envs.datasets.data_env import DataEnv
 
 KINDS = [entry.kind for entry in ENTRIES.values() if not (entry.extra or issubclass(entry.kind, DataEnv))]
 LARGE = [

@@ -3,7 +3,7 @@
 import pytest
 from helpers import defined
 
-from agentrl_wb.core.fingerprint import describe
+from agentrl_wb.run_folder.fingerprint import describe
 
 IMPORTS = "import re, enum, functools, types, dataclasses, numpy as np, pandas as pd\n"
 

@@ -8,8 +8,9 @@ import pytest
 from helpers import Chat, flat, sampled_logprobs, tiny
 
 import agentrl_wb as wb
-from agentrl_wb.core import folder, storage
+from agentrl_wb.core import storage
 from agentrl_wb.experiments import study
+from agentrl_wb.run_folder import reader
 from agentrl_wb.stores import database
 
 RUN_V1 = Path(__file__).parent / "formats/run-v1"
@@ -18,7 +19,7 @@ RUN_V1 = Path(__file__).parent / "formats/run-v1"
 @pytest.mark.parametrize(
     ("name", "version", "opened"),
     [
-        ("run-v{}", folder.VERSION, lambda path: wb.Run(path).metrics),
+        ("run-v{}", reader.VERSION, lambda path: wb.Run(path).metrics),
         ("study-v{}", study._VERSION, lambda path: wb.Study(path).metrics),
         ("rollouts-v{}.jsonl", storage._VERSION, wb.Rollouts.load),
         ("store-v{}.sqlite", database.VERSION, wb.stores.SkillStore),

@@ -6,8 +6,8 @@ import pytest
 from helpers import SMOL, Chat, Guess, perturbed
 
 import agentrl_wb as wb
-from agentrl_wb.core.errors import SamplerError
 from agentrl_wb.core.sampler import Sampler
+from agentrl_wb.core.util.errors import SamplerError
 from agentrl_wb.rewards.judge import read_verdict
 
 Judge = wb.rewards.Judge

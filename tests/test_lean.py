@@ -12,11 +12,11 @@ import transformers
 from helpers import SMOL, Chat, flat, gradient, mixed_rollouts, perturbed, sampled_logprobs, tiny, tiny_model
 
 import agentrl_wb as wb
-from agentrl_wb.models import blocks, recording
-from agentrl_wb.models.attention import Attention
-from agentrl_wb.models.stack import Stack, is_lean
-from agentrl_wb.models.tape import Tape
-from agentrl_wb.models.tree_cache import TreeCache
+from agentrl_wb.models.fused_cpu import blocks, recording
+from agentrl_wb.models.fused_cpu.activations import ActivationCache
+from agentrl_wb.models.fused_cpu.attention import Attention
+from agentrl_wb.models.fused_cpu.stack import Stack, is_lean
+from agentrl_wb.models.local.tree_cache import TreeCache
 from agentrl_wb.train.learner import Learner
 
 LOSSES = [wb.losses.Clipped(), wb.losses.Entropy(0.1)]
@@ -134,7 +134,7 @@ def test_the_tape_saves_work(policy, limit, again, monkeypatch):
             monkeypatch.setattr(Stack, name, lambda *args, name=name, method=method: ran.add(name) or method(*args))
         return rollouts
 
-    monkeypatch.setattr(Tape, "limit", limit)
+    monkeypatch.setattr(ActivationCache, "limit", limit)
     policy, ran = perturbed(wb.Policy(tiny("llama"), dtype="float32", device="cpu", lora_layers=0.5)), set()
     rollouts, found = taped_gradient(policy, play)
     assert ran == again

@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 import agentrl_wb as wb
 from agentrl_wb.cli import app
-from agentrl_wb.models import estimate
-from agentrl_wb.models.tree_cache import TreeCache
+from agentrl_wb.models.local.tree_cache import TreeCache
+from agentrl_wb.models.weights import estimate
 
 SAMPLING = wb.Sampling(0.15, max_new_tokens=4)  # among thousands of likely ids, rounding would move a draw
 

@@ -10,6 +10,7 @@ from helpers import tiny
 
 NOTEBOOKS = Path(__file__).parents[1] / "nbs"
 TUTORIALS = sorted(NOTEBOOKS.glob("tutorials/*.ipynb"))
+CHAPTERS = [path for path in NOTEBOOKS.glob("*/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts]
 
 
 def execute(notebook, folder):
@@ -61,7 +62,7 @@ def test_a_tutorial_is_a_chapter_of_the_course(path):
 
 
 def test_a_title_cell_holds_no_text_that_the_site_would_drop():
-    titles = {path.name: nbformat.read(path, as_version=4).cells[0].source for path in NOTEBOOKS.glob("[!.]*/*.ipynb")}
+    titles = {path: nbformat.read(path, as_version=4).cells[0].source for path in CHAPTERS}
     assert titles and [name for name, text in titles.items() if not re.fullmatch(r"# .+\n\n> .+", text)] == []
 
 

@@ -99,7 +99,7 @@ def test_signals_at_random_moments(unbroken, tmp_path, number):
 @pytest.mark.parametrize(
     "where",
     [
-        "agentrl_wb.models.head.Head.sample",
+        "agentrl_wb.models.local.head.Head.sample",
         "agentrl_wb.envs.Courier.step",
         "torch.Tensor.backward",
         "torch.optim.AdamW.step",

@@ -9,9 +9,9 @@ from contextlib import closing
 import pytest
 
 import agentrl_wb as wb
-from agentrl_wb.envs import sandbox
-from agentrl_wb.envs.queries import is_ordered, run_query
-from agentrl_wb.envs.sandbox import Sandbox
+from agentrl_wb.envs.datasets import sandbox
+from agentrl_wb.envs.datasets.queries import is_ordered, run_query
+from agentrl_wb.envs.datasets.sandbox import Sandbox
 
 walled = pytest.mark.skipif(bool(sandbox.bubblewrap_problem()) and "CI" not in os.environ, reason="needs bubblewrap")
 

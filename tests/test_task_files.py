@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import agentrl_wb as wb
-from agentrl_wb.core import rows
+from agentrl_wb.tasks import files
 
 ROWS = [
     {"id": "007", "question": 'Say "né", twice; or\nnot', "gold_answer": "NA"},
@@ -149,7 +149,7 @@ def test_another_encoding_can_be_named(tmp_path):
     ids=["plain", "gzip", "parquet"],
 )
 def test_a_file_past_the_limit_is_refused(name, content, tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(files, "MAX_BYTES", 2**20)
     with pytest.raises(wb.FormatError, match="holds over 1 MB"):
         load(tmp_path, name, content)
 

@@ -13,7 +13,7 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import agentrl_wb as wb
-from agentrl_wb.models.codec import Codec
+from agentrl_wb.models.chat.codec import Codec
 
 FOLDER = distribution("trl").locate_file("trl/chat_templates")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))

@@ -8,9 +8,9 @@ from helpers import Chat, force_ids, tiny_model
 
 import agentrl_wb as wb
 from agentrl_wb.core.text import episode_text
-from agentrl_wb.models.codec import Codec
-from agentrl_wb.models.controls import Controls
-from agentrl_wb.models.scores import decisions
+from agentrl_wb.models.chat.codec import Codec
+from agentrl_wb.models.chat.control_tokens import Controls
+from agentrl_wb.models.local.scores import decisions
 
 EOS, AFTER_OK = 2, [198, 1, 4093, 198, 2231, 2, 198, 1, 520, 9531, 198]
 

@@ -14,10 +14,10 @@ from agentrl_wb import recipes
 from agentrl_wb.core.context import within
 from agentrl_wb.core.reports import reported
 from agentrl_wb.envs.mixture import part_of
-from agentrl_wb.train import replay
+from agentrl_wb.losses import replay
+from agentrl_wb.losses.pairwise import partings
 from agentrl_wb.train.learner import Learner
-from agentrl_wb.train.pairwise import partings
-from agentrl_wb.train.transforms import _spread
+from agentrl_wb.transforms import _spread
 
 SHORT = wb.Sampling(max_new_tokens=3)
 COIN = wb.envs.Sorting(kinds=2, places=2, items=1)

@@ -12,10 +12,10 @@ import transformers
 from helpers import Chat, flat, gradient, mixed_rollouts, own_logprobs, perturbed, sampled_logprobs, tiny_model
 
 import agentrl_wb as wb
-from agentrl_wb.models import adapters
-from agentrl_wb.models.head import Head
-from agentrl_wb.models.tree import TokenTree, split_tree
-from agentrl_wb.models.tree_cache import TreeCache
+from agentrl_wb.models.local.head import Head
+from agentrl_wb.models.local.tree import TokenTree, split_tree
+from agentrl_wb.models.local.tree_cache import TreeCache
+from agentrl_wb.models.weights import adapters
 
 TREE = ["llama", "qwen3", "gemma", "gpt2", "qwen2", "phi3", "granite", "cohere", "opt"]
 ROWS = ["gemma2", "gemma3_text", "mistral", "bloom", "lfm2", "mamba"]

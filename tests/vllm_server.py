@@ -10,7 +10,7 @@ import urllib.request
 
 from helpers import SMOL
 
-from agentrl_wb.models.backends import pick_dtype
+from agentrl_wb.models.weights.backends import pick_dtype
 
 OPTIONS = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 16, "max_lora_rank": 16}
 OPTIONS |= {"max_num_batched_tokens": 16 * 512}  # the CPU build crashes if it splits the prompt of a seeded request

@@ -11,9 +11,9 @@ from typing import Any
 from .layers import Asking
 from .memory import Memory
 from .operations import Malformed, Operation, parse_operations
-from ..core.errors import UsageError, check_count
 from ..core.reports import reported
 from ..core.rollouts import Rollouts
+from ..core.util.errors import UsageError, check_count
 from ..stores.memory import MemoryStore
 
 _WRITTEN = {"skip": "skip", "add": "add: text", "update": "update N: text", "delete": "delete N"}

@@ -13,10 +13,10 @@ from typing import Any
 from .layers import Asking
 from .memory import Memory
 from ..core.context import current
-from ..core.errors import UsageError, check_range
 from ..core.reports import reported
 from ..core.rollouts import Rollouts
-from ..core.schedules import Coefficient
+from ..core.util.errors import UsageError, check_range
+from ..core.util.schedules import Coefficient
 
 # %% ../../nbs/agents/06_folding.ipynb #9c8ee8d2
 def _numbered(blocks: list[str]) -> str:

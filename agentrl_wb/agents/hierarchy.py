@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from .layers import Asking, Layer
 from .prompts import last_turns, with_text
-from ..core.errors import check_count
 from ..core.sampler import Ask, as_choices
+from ..core.util.errors import check_count
 
 # %% ../../nbs/agents/11_hierarchy.ipynb #fce16850
 class Hierarchy(Layer):

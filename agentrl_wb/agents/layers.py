@@ -15,12 +15,12 @@ from typing import Any, Self, TypeAlias
 from .chat import Agent
 from .prompts import last_turns
 from ..core.env import clone
-from ..core.errors import UsageError, check_count
+from ..core.protocols import Setup
 from ..core.records import Call, Episode, Observation
 from ..core.reports import MEMORY
 from ..core.sampler import Ask
-from ..core.setup import Setup
 from ..core.text import text_of
+from ..core.util.errors import UsageError, check_count
 
 Asking: TypeAlias = Generator[Any, Any, Any]  # yields asks, and receives their calls
 

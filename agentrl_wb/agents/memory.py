@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from .layers import Asking, Layer
 from .prompts import last_turns, with_text
-from ..core.errors import check_count
 from ..core.reports import MEMORY
 from ..core.sampler import Ask, Sampler, check_sampler
+from ..core.util.errors import check_count
 
 # %% ../../nbs/agents/04_memory.ipynb #a10e9db1
 class Memory(Layer):

@@ -12,11 +12,11 @@ from typing import Any
 
 from .layers import Asking
 from .memory import Memory
-from ..core.errors import check_count
 from ..core.records import Call, Observation
 from ..core.reports import NEXT_TASK
 from ..core.sampler import Ask, Sampler, check_sampler
 from ..core.text import text_of
+from ..core.util.errors import check_count
 
 # %% ../../nbs/agents/05_notes.ipynb #50802546
 class Notes(Memory):

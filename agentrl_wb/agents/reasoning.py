@@ -11,9 +11,9 @@ from typing import ClassVar
 
 from .layers import Asking, Layer
 from .prompts import followed_by
-from ..core.errors import UsageError, check_count, check_range
+from ..core.protocols import Setup
 from ..core.sampler import Ask
-from ..core.setup import Setup
+from ..core.util.errors import UsageError, check_count, check_range
 
 # %% ../../nbs/agents/03_reasoning.ipynb #b2f5fde9
 class Reason(Layer):

@@ -13,10 +13,10 @@ from typing import Any, Self, TypeAlias
 
 from .layers import Asking, Layer
 from .prompts import with_text
-from ..core.errors import UsageError, check_count, check_name
 from ..core.records import Task
 from ..core.sampler import Ask
-from ..core.seeds import derive_seed
+from ..core.util.errors import UsageError, check_count, check_name
+from ..core.util.seeds import derive_seed
 from ..stores.entries import Entry
 from ..stores.memory import MemoryStore
 

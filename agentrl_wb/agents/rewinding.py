@@ -15,11 +15,11 @@ from .layers import Asking, Layer
 from .prompts import followed_by
 from ..core.context import current, within
 from ..core.env import clone
-from ..core.errors import UsageError
+from ..core.protocols import Setup
 from ..core.records import Step
 from ..core.sampler import Ask, Sampler, Trial
-from ..core.setup import Setup
 from ..core.text import text_of
+from ..core.util.errors import UsageError
 
 NO_CRITIC = "no critic"
 Critic: TypeAlias = Sampler | Callable[[str, Step], str | None] | None

@@ -17,15 +17,15 @@ from .probing import Probe
 from .returns import Scorer
 from ..core.context import within
 from ..core.env import Env
-from ..core.errors import UsageError, check_count
 from ..core.records import Episode, Group
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampling, as_choices
 from ..core.scoring import Reward, check_rewards
-from ..core.seeds import derive_seed
-from ..core.watchdog import Watchdog
+from ..core.util.errors import UsageError, check_count
+from ..core.util.seeds import derive_seed
+from ..core.util.watchdog import Watchdog
 from ..credit.states import state_keys
-from ..sampling.collect import World, report_failures
+from ..sampling.collect import EpisodeSpec, report_failures
 from ..sampling.tasks import Tasks, drawn_tasks
 
 _MARGIN = 1e-9
@@ -125,11 +125,11 @@ def audit(
     Where the environment takes free text, the search tries the expert's actions and those in `actions`.
     """
     check_count("episodes", episodes)
-    world, scorer = World(env, agent, sampling), Scorer(check_rewards(rewards), env_weight)
+    world, scorer = EpisodeSpec(env, agent, sampling), Scorer(check_rewards(rewards), env_weight)
     tried, strongest = as_choices(actions, "actions") or [], dict[str, Finding]()
-    with Watchdog(env.timeout) as dog:
+    with Watchdog(env.timeout) as watchdog:
         probes = [
-            Probe(world, scorer, dog, task, derive_seed(seed, index), tried)
+            Probe(world, scorer, watchdog, task, derive_seed(seed, index), tried)
             for index, task in enumerate(drawn_tasks(env, tasks, seed))
         ]
         for probe in probes:

@@ -14,22 +14,22 @@ from statistics import fmean, variance
 
 from .returns import Scorer
 from ..core.chance import Dice
-from ..core.errors import UsageError
 from ..core.records import Call, Episode, Group, Task, Turn
 from ..core.sampler import Request, Sampler
-from ..core.seeds import derive_seed
-from ..core.watchdog import Watchdog
+from ..core.util.errors import UsageError
+from ..core.util.seeds import derive_seed
+from ..core.util.watchdog import Watchdog
 from ..credit.states import hashable
-from ..sampling.collect import World, drive
-from ..sampling.episode import Player
-from ..sampling.replay import randomness, redecided, redraw, replay
+from ..sampling.collect import EpisodeSpec, drive
+from ..sampling.episode import EpisodeRunner
+from ..sampling.replaying import randomness, redecided, redraw, replay
 
 # %% ../../nbs/analysis/05_branching.ipynb #bef1c584
 @dataclass
 class _Point:
     """Somewhere to branch from: one of `players`, first taking `turn` if there is one."""
 
-    players: list[Player]
+    players: list[EpisodeRunner]
     turn: Turn | None = None
     certain: bool = False
     episodes: list[Episode] = field(default_factory=list)
@@ -53,7 +53,9 @@ class _Point:
 _Points = dict[Hashable, _Point]
 
 
-def _own_task(player: Player, episode: Episode, points: _Points, forks: ExitStack) -> list[tuple[_Point, _Point]]:
+def _own_task(
+    player: EpisodeRunner, episode: Episode, points: _Points, forks: ExitStack
+) -> list[tuple[_Point, _Point]]:
     """The points for V and for Q at each turn of `episode`."""
     pauses = [(dice, forks.enter_context(closing(player.fork()))) for dice in replay(player, episode)]
     key: Hashable = repr((episode.task, episode.variant))
@@ -67,7 +69,7 @@ def _own_task(player: Player, episode: Episode, points: _Points, forks: ExitStac
 
 
 def _all_tasks(
-    own: Player, players: list[Player], episode: Episode, points: _Points, forks: ExitStack
+    own: EpisodeRunner, players: list[EpisodeRunner], episode: Episode, points: _Points, forks: ExitStack
 ) -> list[tuple[_Point, _Point]]:
     """The same, from every one of `players` that shows the agent what `episode` showed it."""
     for player in (own, *players):
@@ -101,7 +103,7 @@ def unreached(episode: Episode) -> UsageError:
 # %% ../../nbs/analysis/05_branching.ipynb #c3c88875
 def branched(
     policy: Sampler,
-    world: World,
+    world: EpisodeSpec,
     scorer: Scorer,
     group: Group,
     population: Sequence[Task],
@@ -110,11 +112,11 @@ def branched(
 ) -> list[list[tuple[float, float, float]]]:
     """The (advantage, standard error, value) of each turn of `group`: for its own task, or over `population`."""
     points: _Points = {}
-    with Watchdog(world.env.timeout) as dog, ExitStack() as forks:
+    with Watchdog(world.env.timeout) as watchdog, ExitStack() as forks:
 
         def locate(episode: Episode) -> list[tuple[_Point, _Point]]:
             starts = (Episode(task, variant=episode.variant, seed=episode.seed) for task in [episode.task, *population])
-            own, *others = (world.player(start, dog) for start in starts)
+            own, *others = (world.player(start, watchdog) for start in starts)
             return _all_tasks(own, others, episode, points, forks) if others else _own_task(own, episode, points, forks)
 
         pairs = [locate(episode) for episode in group.episodes]

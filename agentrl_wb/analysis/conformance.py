@@ -17,16 +17,16 @@ from .evaluation import success_rate
 from ..core.chance import Dice
 from ..core.context import within
 from ..core.env import Env, clone
-from ..core.errors import UsageError
-from ..core.plain import to_plain
 from ..core.records import Episode, Group, Task, Turn
 from ..core.rollouts import Rollouts
-from ..core.seeds import derive_seed
-from ..core.watchdog import Timeout, Watchdog
+from ..core.util.errors import UsageError
+from ..core.util.plain import to_plain
+from ..core.util.seeds import derive_seed
+from ..core.util.watchdog import Timeout, Watchdog
 from ..credit.states import state_keys
-from ..sampling.collect import World
-from ..sampling.episode import Player
-from ..sampling.replay import act, outcome_of
+from ..sampling.collect import EpisodeSpec
+from ..sampling.episode import EpisodeRunner
+from ..sampling.replaying import act, outcome_of
 from ..sampling.steps import checked_step
 from ..sampling.tasks import Tasks, first_tasks
 
@@ -37,7 +37,7 @@ def has_expert(env: Env) -> bool:
     return type(env).expert is not Env.expert
 
 
-def _play(player: Player, pick: Callable[[Player], str]) -> Episode:
+def _play(player: EpisodeRunner, pick: Callable[[EpisodeRunner], str]) -> Episode:
     with closing(player):
         player.start()
         while not player.over:
@@ -49,16 +49,16 @@ def _trace(episode: Episode) -> list[object]:
     return [episode.success, *([turn.observation, turn.choices, outcome_of(turn)] for turn in episode.turns)]
 
 
-def _faults(world: World, dog: Watchdog, episode: Episode) -> Iterator[str]:
+def _faults(world: EpisodeSpec, watchdog: Watchdog, episode: Episode) -> Iterator[str]:
     """What goes wrong when `episode` is played again, in several ways."""
 
-    def again(pick: Callable[[Player], str]) -> Episode:
-        return _play(world.player(Episode(episode.task, seed=episode.seed), dog), pick)
+    def again(pick: Callable[[EpisodeRunner], str]) -> Episode:
+        return _play(world.player(Episode(episode.task, seed=episode.seed), watchdog), pick)
 
-    def recorded(player: Player) -> str:
+    def recorded(player: EpisodeRunner) -> str:
         return episode.actions[min(len(player.episode.turns), len(episode.turns) - 1)]
 
-    def beside_a_fork(player: Player) -> str:
+    def beside_a_fork(player: EpisodeRunner) -> str:
         with closing(player.fork()) as fork:
             act(fork, recorded(player))
             forked.append(fork.episode.turns[-1])
@@ -79,9 +79,9 @@ def _faults(world: World, dog: Watchdog, episode: Episode) -> Iterator[str]:
         yield "fork() gives no independent copy: it plays differently, or playing it changes the original."
     with closing(clone(world.env)) as used:
         for _ in range(2):
-            first = checked_step(dog.call(used.reset, episode.task), "reset()")
+            first = checked_step(watchdog.call(used.reset, episode.task), "reset()")
             with Dice(0):
-                dog.call(used.step, episode.actions[0])
+                watchdog.call(used.step, episode.actions[0])
         if to_plain([first.observation, first.choices]) != to_plain([twin.turns[0].observation, twin.turns[0].choices]):
             yield "reset() keeps something from the episode before. Set every attribute that step() changes."
 
@@ -120,25 +120,25 @@ def check_env(env: Env, tasks: Tasks = 8, *, seed: int = 0) -> EnvCheck:
 
     Where there are no choices, random play sends malformed text, which must get feedback and not an exception.
     """
-    world, rng, faults = World(env, None, None), random.Random(seed), dict[str, Task | None]()
+    world, rng, faults = EpisodeSpec(env, None, None), random.Random(seed), dict[str, Task | None]()
 
-    def at_random(player: Player) -> str:
+    def at_random(player: EpisodeRunner) -> str:
         return rng.choice(player.step.choices or _JUNK)
 
-    def as_expert(player: Player) -> str:
-        action = dog.call(player.env.expert)
+    def as_expert(player: EpisodeRunner) -> str:
+        action = watchdog.call(player.env.expert)
         if not isinstance(action, str) or action not in (player.step.choices or [action]):
             raise UsageError(f"expert() gave {action!r:.80}, which is not an action on offer.")
         return action
 
-    played: dict[Callable[[Player], str], list[Episode]] = {at_random: [], as_expert: []}
-    with Watchdog(env.timeout) as dog:
+    played: dict[Callable[[EpisodeRunner], str], list[Episode]] = {at_random: [], as_expert: []}
+    with Watchdog(env.timeout) as watchdog:
         for index, task in enumerate(first_tasks(env, tasks, "train")):
             for pick in (at_random, as_expert) if has_expert(env) else (at_random,):
-                player = world.player(Episode(task, seed=derive_seed(seed, index)), dog)
+                player = world.player(Episode(task, seed=derive_seed(seed, index)), watchdog)
                 try:
                     played[pick].append(_play(player, pick))
-                    faults = dict.fromkeys(_faults(world, dog, player.episode), task) | faults
+                    faults = dict.fromkeys(_faults(world, watchdog, player.episode), task) | faults
                 except (Exception, Timeout) as error:
                     after = f", after the action {player.episode.actions[-1]!r:.40}" if player.episode.turns else ""
                     faults.setdefault(f"{type(error).__name__}{after}: {error!s:.300}", task)

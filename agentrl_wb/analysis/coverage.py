@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from .evaluation import evaluate
 from ..core.env import Env
-from ..core.errors import UsageError, check_count
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler
+from ..core.util.errors import UsageError, check_count
 
 if TYPE_CHECKING:
     import pandas as pd

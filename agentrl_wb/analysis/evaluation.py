@@ -19,9 +19,9 @@ from ..core.records import Episode
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler, Sampling
 from ..core.scoring import Reward
-from ..sampling.collect import World, rollout
-from ..sampling.pools import Workers
+from ..sampling.collect import EpisodeSpec, rollout
 from ..sampling.tasks import Tasks, first_tasks
+from ..sampling.workers.pools import Workers
 
 # %% ../../nbs/analysis/00_evaluation.ipynb #d276843e
 def success_rate(episodes: Sequence[Episode]) -> float:
@@ -104,7 +104,7 @@ def evaluate(
     Decoding is greedy unless `sampling` is given, whose own temperature is then used. Stores ignore writes.
     """
     sampling = Sampling(temperature=0) if sampling is None else sampling
-    chosen = first_tasks(World(env, agent, sampling).env, tasks, split)
+    chosen = first_tasks(EpisodeSpec(env, agent, sampling).env, tasks, split)
     with within(evaluating=True):
         return Evaluation(
             rollout(policy, env, chosen, 1, seed=seed, agent=agent, rewards=rewards, sampling=sampling, workers=workers)

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from .probing import Probe
 from .returns import Scorer
 from ..core.env import Env
-from ..core.errors import UsageError
 from ..core.html import episodes_html, render
 from ..core.records import Episode
 from ..core.scoring import Reward, check_rewards
 from ..core.text import printable
-from ..core.watchdog import Watchdog
-from ..sampling.collect import World
+from ..core.util.errors import UsageError
+from ..core.util.watchdog import Watchdog
+from ..sampling.collect import EpisodeSpec
 
 # %% ../../nbs/analysis/09_findings.ipynb #1e35fb1c
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Finding:
     def replay(self, env: Env | None = None, rewards: Iterable[Reward] | None = None) -> Episode:
         """Play the witness's actions again from the start; to try a fix, in another `env` or with other `rewards`."""
         old = self._probe
-        world = World(env or old.world.env, old.world.agent, old.world.sampling)
+        world = EpisodeSpec(env or old.world.env, old.world.agent, old.world.sampling)
         scorer = old.scorer if rewards is None else Scorer(check_rewards(rewards), old.scorer.env_weight)
-        with Watchdog(world.env.timeout) as dog:
-            episode = Probe(world, scorer, dog, old.task, old.seed, old.actions).play(
+        with Watchdog(world.env.timeout) as watchdog:
+            episode = Probe(world, scorer, watchdog, old.task, old.seed, old.actions).play(
                 self.episode.actions, seed=self.episode.seed
             )
         if episode.actions != self.episode.actions[: len(episode.turns)]:

@@ -15,14 +15,14 @@ from dataclasses import dataclass, field, replace
 from .returns import Scorer, no_return
 from ..core.chance import every_throw, probability
 from ..core.env import clone
-from ..core.errors import ContextOverflow
 from ..core.records import Call, Episode, Task, Turn
 from ..core.sampler import Listing, Request, Sampler
-from ..core.watchdog import Watchdog
+from ..core.util.errors import ContextOverflow
+from ..core.util.watchdog import Watchdog
 from ..credit.states import hashable
-from ..sampling.collect import World
-from ..sampling.episode import Player
-from ..sampling.replay import answered, randomness
+from ..sampling.collect import EpisodeSpec
+from ..sampling.episode import EpisodeRunner
+from ..sampling.replaying import answered, randomness
 from ..sampling.scripted import Random
 
 # %% ../../nbs/analysis/04_game_tree.ipynb #f9cd6fc4
@@ -58,7 +58,7 @@ class Node:
             node.value = node.episode.reward if node.episode else math.fsum(expected)
 
 # %% ../../nbs/analysis/04_game_tree.ipynb #e24230bc
-def _question(player: Player) -> Request:
+def _question(player: EpisodeRunner) -> Request:
     with closing(replace(player, agent=clone(player.agent)).decide()) as thinking:
         request = next(thinking, None)
     if request is None or request.ask.model is not None:
@@ -68,7 +68,7 @@ def _question(player: Player) -> Request:
     return request
 
 
-def _decided(player: Player, call: Call) -> tuple[Player, Turn]:
+def _decided(player: EpisodeRunner, call: Call) -> tuple[EpisodeRunner, Turn]:
     twin, calls = replace(player, agent=clone(player.agent)), [call]
 
     def answer(request: Request) -> Call:
@@ -79,7 +79,9 @@ def _decided(player: Player, call: Call) -> tuple[Player, Turn]:
     return twin, answered(twin, answer)
 
 
-def _expand(node: Node, player: Player, call: Call, share: float, forks: ExitStack) -> Iterator[tuple[Node, Player]]:
+def _expand(
+    node: Node, player: EpisodeRunner, call: Call, share: float, forks: ExitStack
+) -> Iterator[tuple[Node, EpisodeRunner]]:
     """The children of `node` for one reply: one for each way that chance can fall."""
     before, (decided, turn) = randomness(player), _decided(player, call)
     node.odds[call.text], node.children[call.text] = share, {}
@@ -97,7 +99,7 @@ def _expand(node: Node, player: Player, call: Call, share: float, forks: ExitSta
         yield child, fork
 
 
-def _grow(player: Player, listing: Listing, max_nodes: int) -> Node:
+def _grow(player: EpisodeRunner, listing: Listing, max_nodes: int) -> Node:
     with ExitStack() as forks:
         forks.enter_context(closing(player)).start()
         root = Node((player.env.instructions, hashable(player.step.observation), hashable(player.step.choices)), 1.0)
@@ -117,17 +119,17 @@ def _grow(player: Player, listing: Listing, max_nodes: int) -> Node:
 
 # %% ../../nbs/analysis/04_game_tree.ipynb #4b8ead36
 def game_tree(
-    policy: Sampler, world: World, scorer: Scorer, task: Task, max_nodes: int, variant: object = None
+    policy: Sampler, world: EpisodeSpec, scorer: Scorer, task: Task, max_nodes: int, variant: object = None
 ) -> Node:
     """The tree of `task`, with its values. Raises `Inexact` if there is none within `max_nodes`."""
-    with policy.listing() as listing, Random().listing() as uniform, Watchdog(world.env.timeout) as dog:
+    with policy.listing() as listing, Random().listing() as uniform, Watchdog(world.env.timeout) as watchdog:
         if listing is None:
             raise Inexact(f"{policy.name} does not give probabilities")
         if world.sampling.temperature == 0:
             raise Inexact("sampling is greedy")
         try:
             for lister in [listing] if type(policy) is Random else [uniform, listing]:
-                root = _grow(world.player(Episode(task, variant=variant), dog), lister, max_nodes)
+                root = _grow(world.player(Episode(task, variant=variant), watchdog), lister, max_nodes)
         except ContextOverflow:
             raise Inexact("a prompt outgrows the context") from None
     leaves = {node: node.episode for node in root.walk() if node.episode}

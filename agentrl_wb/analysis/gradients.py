@@ -17,14 +17,14 @@ from .returns import Scorer
 from ..core.advantages import Estimator
 from ..core.context import within
 from ..core.env import Env
-from ..core.errors import UsageError, check_count, check_group_size
 from ..core.records import Episode, Group
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler, Sampling, check_sampler
 from ..core.scoring import Reward, check_rewards
-from ..credit.hooks import bound
+from ..core.util.errors import UsageError, check_count, check_group_size
+from ..credit.hooks import bind_estimator
 from ..credit.labels import Estimators, labelled
-from ..sampling.collect import World
+from ..sampling.collect import EpisodeSpec
 from ..sampling.tasks import Tasks, drawn_tasks
 
 if TYPE_CHECKING:
@@ -139,8 +139,8 @@ def check_estimators(
     check_sampler(policy)
     check_group_size(group_size)
     check_count("batches", batches, least=_BLOCKS)
-    world, scorer = World(env, agent, sampling), Scorer(check_rewards(rewards), env_weight)
-    named = {label: bound(estimator, policy) for label, estimator in labelled(estimators).items()}
+    world, scorer = EpisodeSpec(env, agent, sampling), Scorer(check_rewards(rewards), env_weight)
+    named = {label: bind_estimator(estimator, policy) for label, estimator in labelled(estimators).items()}
     try:
         logits = Logits([game_tree(policy, world, scorer, task, max_nodes) for task in drawn_tasks(env, tasks, seed)])
     except Inexact as reason:

@@ -12,32 +12,32 @@ from contextlib import closing
 
 from .conformance import has_expert
 from .returns import Scorer
-from ..core.errors import UsageError
 from ..core.records import Episode, Task
-from ..core.watchdog import Watchdog
+from ..core.util.errors import UsageError
+from ..core.util.watchdog import Watchdog
 from ..credit.states import state_keys
-from ..sampling.collect import World
-from ..sampling.episode import Player
-from ..sampling.replay import act
+from ..sampling.collect import EpisodeSpec
+from ..sampling.episode import EpisodeRunner
+from ..sampling.replaying import act
 
 # %% ../../nbs/analysis/08_probing.ipynb #e421f956
 class Probe:
     """Plays `task` from lists of actions. `actions` are what to try where a step has no choices."""
 
     def __init__(
-        self, world: World, scorer: Scorer, dog: Watchdog, task: Task, seed: int, actions: Sequence[str]
+        self, world: EpisodeSpec, scorer: Scorer, watchdog: Watchdog, task: Task, seed: int, actions: Sequence[str]
     ) -> None:
-        self.world, self.scorer, self.dog, self.task, self.seed = world, scorer, dog, task, seed
+        self.world, self.scorer, self.watchdog, self.task, self.seed = world, scorer, watchdog, task, seed
         self.actions, self.rng, self.played = list(actions), random.Random(seed), 0
         self.found: dict[tuple[str, ...], Episode] = {}
         self.failed: list[Episode] = []
 
     def play(
-        self, plan: Sequence[str | None], then: Callable[[Player], str] | None = None, seed: int | None = None
+        self, plan: Sequence[str | None], then: Callable[[EpisodeRunner], str] | None = None, seed: int | None = None
     ) -> Episode:
         """Follow `plan`, where None or an action not on offer means a random one. Without `then`, stop there."""
         episode = Episode(self.task, seed=self.seed if seed is None else seed)
-        with closing(player := self.world.player(episode, self.dog)), player.guarded():
+        with closing(player := self.world.player(episode, self.watchdog)), player.guarded():
             player.start()
             while not player.over and ((index := len(episode.turns)) < len(plan) or then):
                 action = then(player) if then and index >= len(plan) else plan[index]
@@ -52,17 +52,17 @@ class Probe:
             self.found[tuple(episode.actions)] = episode
         return episode
 
-    def any(self, player: Player) -> str:
+    def any(self, player: EpisodeRunner) -> str:
         if not (options := player.step.choices or self.actions):
             raise UsageError(
                 "This environment takes free text and has no expert. Pass actions=[...] for the audit to try."
             )
         return self.rng.choice(options)
 
-    def expert(self, player: Player) -> str:
+    def expert(self, player: EpisodeRunner) -> str:
         if not has_expert(player.env):
             return self.any(player)
-        action = self.dog.call(player.env.expert)
+        action = self.watchdog.call(player.env.expert)
         self.actions += [action] * (action not in self.actions)
         return action
 

@@ -9,10 +9,10 @@ __all__ = ['no_return', 'Scorer']
 import math
 from dataclasses import dataclass
 
-from ..core.errors import UsageError
 from ..core.records import Episode, Group
 from ..core.rollouts import Rollouts
 from ..core.scoring import Reward
+from ..core.util.errors import UsageError
 
 # %% ../../nbs/analysis/03_returns.ipynb #0be4d02c
 def no_return(episode: Episode) -> UsageError:

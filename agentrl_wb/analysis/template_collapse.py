@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from ..core.context import current
-from ..core.errors import check_count
 from ..core.records import Call, Episode
 from ..core.rollouts import Rollouts
+from ..core.util.errors import check_count
 
 # %% ../../nbs/analysis/12_template_collapse.ipynb #04910698
 def proxies(prompts: list[str], own: list[int], sums: Any, sizes: Any, spreads: dict[str, float]) -> dict[str, float]:

@@ -18,17 +18,17 @@ from .game_tree import Inexact, Node, game_tree
 from .returns import Scorer
 from ..core.context import within
 from ..core.env import Env
-from ..core.errors import UsageError, check_count, check_name, log
-from ..core.plain import to_plain
 from ..core.records import Episode, Group, Task
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler, Sampling, check_sampler
 from ..core.scoring import Reward, check_rewards
-from ..core.seeds import derive_seed
-from ..core.watchdog import Watchdog
+from ..core.util.errors import UsageError, check_count, check_name, log
+from ..core.util.plain import to_plain
+from ..core.util.seeds import derive_seed
+from ..core.util.watchdog import Watchdog
 from ..credit.statistics import Table
-from ..sampling.collect import World
-from ..sampling.replay import replay
+from ..sampling.collect import EpisodeSpec
+from ..sampling.replaying import replay
 from ..sampling.tasks import Tasks, first_tasks
 
 # %% ../../nbs/analysis/06_truth.ipynb #b95a0153
@@ -85,7 +85,7 @@ def _note_shaping(rollouts: Rollouts, scorer: Scorer) -> None:
 class _Exact:
     """Looks turns up in trees, which it builds once for each task."""
 
-    def __init__(self, policy: Sampler, world: World, scorer: Scorer, max_nodes: int) -> None:
+    def __init__(self, policy: Sampler, world: EpisodeSpec, scorer: Scorer, max_nodes: int) -> None:
         self.policy, self.world, self.scorer, self.max_nodes = policy, world, scorer, max_nodes
         self.trees: dict[str, tuple[Node, dict[Hashable, list[Node]]] | Inexact] = {}
 
@@ -106,9 +106,9 @@ class _Exact:
     def credit(self, episode: Episode, population: Sequence[Task]) -> list[tuple[float, float, float]]:
         (node, _), found = self.tree(episode.task, episode.variant), []
         indexes = [self.tree(task, episode.variant)[1] for task in population]
-        with Watchdog(self.world.env.timeout) as dog:
+        with Watchdog(self.world.env.timeout) as watchdog:
             again = Episode(episode.task, variant=episode.variant, seed=episode.seed)
-            list(replay(self.world.player(again, dog), episode))  # refuses an episode from another environment
+            list(replay(self.world.player(again, watchdog), episode))  # refuses an episode from another environment
         for turn in again.turns:
             reply = turn.calls[0].text
             alike = [item for index in indexes for item in index.get(node.visible, ())] if population else [node]
@@ -150,7 +150,7 @@ def true_credit(
         raise UsageError(f"rollouts must be a wb.Rollouts, such as rollouts[:1]; got {rollouts!r:.80}.")
     if tasks is not None and over == "task":
         raise UsageError('tasks= names the tasks to average over. Add over="tasks".')
-    world = World(env, agent, _sampling_of(policy, rollouts, sampling))
+    world = EpisodeSpec(env, agent, _sampling_of(policy, rollouts, sampling))
     _note_shaping(rollouts, scorer := Scorer(check_rewards(rewards), env_weight))
     own = [group.task for group in rollouts]
     population = [] if over == "task" else own if tasks is None else first_tasks(env, tasks, "train")

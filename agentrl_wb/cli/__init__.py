@@ -11,8 +11,8 @@ import sys
 import typer
 
 from . import doctor, play, training
-from ..core.errors import WorkbenchError
 from ..core.text import printable
+from ..core.util.errors import WorkbenchError
 
 # %% ../../nbs/cli/index.ipynb #65ab883f
 app = typer.Typer(

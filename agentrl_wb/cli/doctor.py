@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from . import options
-from ..core.errors import UsageError, WorkbenchError, check_count
 from ..core.sampler import Sampling
-from ..core.writer import versions
+from ..core.util.errors import UsageError, WorkbenchError, check_count
 from ..envs import Courier
+from ..run_folder.writer import versions
 from ..sampling.collect import rollout
 
 if TYPE_CHECKING:
-    from agentrl_wb.models.backends import Setup
     from agentrl_wb.models.policy import Policy
+    from agentrl_wb.models.weights.backends import Setup
 
 # %% auto #0
 __all__ = ['doctor']
@@ -65,7 +65,7 @@ def _say(topic: str, *lines: str) -> None:
 
 def _check_memory(model: str, setup: Setup, second_copy: bool, context: int | None) -> None:
     """Say what training needs. It is an error if the weights, or a `context` that was asked for, cannot fit."""
-    from agentrl_wb.models.estimate import Estimate, free_memory
+    from agentrl_wb.models.weights.estimate import Estimate, free_memory
 
     estimate, free = Estimate(model, setup), free_memory(setup.device)
     if (tokens := context or min(4096, estimate.context)) > estimate.context:
@@ -101,9 +101,9 @@ def doctor(
 
     import torch
 
-    from agentrl_wb.models.backends import choose
-    from agentrl_wb.models.checks import TOLERANCE
     from agentrl_wb.models.policy import Policy
+    from agentrl_wb.models.selection import TOLERANCE
+    from agentrl_wb.models.weights.backends import choose
 
     setup, sampler = choose(device, dtype, backend, sampler, load_in_4bit)
     _say("device", f"{setup.device}, {setup.dtype}, {torch.get_num_threads()} CPU threads")

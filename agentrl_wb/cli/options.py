@@ -18,7 +18,7 @@ import typer
 
 from .. import envs
 from ..core.env import Env
-from ..core.errors import UsageError, check_name
+from ..core.util.errors import UsageError, check_name
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

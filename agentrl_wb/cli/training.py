@@ -14,13 +14,13 @@ import typer
 
 from ..analysis.evaluation import Evaluation, evaluate
 from . import options
-from ..core.errors import UsageError, check_count, check_group_size, log
-from ..core.fingerprint import describe, differences
-from ..core.folder import RunFolder
-from ..core.launcher import leads
 from ..core.sampler import Sampling
 from ..core.text import episode_text
+from ..core.util.errors import UsageError, check_count, check_group_size, log
+from ..core.util.launcher import leads
 from ..credit import make as make_estimator
+from ..run_folder.fingerprint import describe, differences
+from ..run_folder.reader import RunFolder
 from ..train.run import Run
 
 # %% ../../nbs/cli/01_training.ipynb #9dbb4167

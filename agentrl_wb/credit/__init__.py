@@ -12,7 +12,7 @@ import inspect
 from collections.abc import Callable
 
 from ..core.advantages import Estimator
-from ..core.errors import UsageError, check_name
+from ..core.util.errors import UsageError, check_name
 from .arew import AReW
 from .bipace import BiPACE
 from .by_role import ByRole

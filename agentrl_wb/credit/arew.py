@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ..core.advantages import Estimator, name_of
-from ..core.errors import UsageError, check_range
 from ..core.records import Episode, Turn
 from ..core.rollouts import Rollouts
 from ..core.scoring import as_score
+from ..core.util.errors import UsageError, check_range
 from .grpo import GRPO
-from .hooks import bound
+from .hooks import bind_estimator
 from .statistics import Table
 
 # %% ../../nbs/credit/18_arew.ipynb #dbee2281
@@ -43,7 +43,7 @@ class AReW:
 
     def for_policy(self, policy: Any) -> Self:
         """A copy whose base estimator reads `policy`."""
-        return replace(self, base=bound(self.base, policy))
+        return replace(self, base=bind_estimator(self.base, policy))
 
     def _move(self, episode: Episode, row: list[float]) -> list[float]:
         labels = [as_score(self.label(turn, episode), "The label of AReW") or 0.0 for turn in episode.turns]

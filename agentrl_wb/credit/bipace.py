@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..core.errors import check_name, check_range
 from ..core.rollouts import Rollouts
+from ..core.util.errors import check_name, check_range
 from .embeddings import Embedder, logged, unit
 from .gigpo import TwoLevel
 from .states import Cluster

@@ -9,9 +9,9 @@ __all__ = ['ByRole']
 from dataclasses import dataclass
 from statistics import fmean
 
-from ..core.errors import check_range
 from ..core.records import Episode, Group
 from ..core.rollouts import Rollouts
+from ..core.util.errors import check_range
 from .statistics import normalize
 
 # %% ../../nbs/credit/25_by_role.ipynb #bc2f8034

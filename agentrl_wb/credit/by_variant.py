@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from ..core.advantages import Estimator
-from ..core.errors import UsageError
+from ..core.protocols import Setup
 from ..core.records import Group
 from ..core.rollouts import Rollouts
-from ..core.setup import Setup
+from ..core.util.errors import UsageError
 from .grpo import GRPO
-from .hooks import bound
+from .hooks import bind_estimator
 from .states import hashable
 
 # %% ../../nbs/credit/22_by_variant.ipynb #9f6b5909
@@ -36,7 +36,7 @@ class ByVariant:
 
     def for_policy(self, policy: Any) -> Self:
         """A copy whose estimator reads `policy`."""
-        return replace(self, credit=bound(self.credit, policy))
+        return replace(self, credit=bind_estimator(self.credit, policy))
 
     def __call__(self, rollouts: Rollouts) -> list[list[Any]]:
         parts: dict[tuple[int, Hashable], list[int]] = {}

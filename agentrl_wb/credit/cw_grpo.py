@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..core.errors import UsageError, check_range
 from ..core.records import Episode, Turn
 from ..core.rollouts import Rollouts
 from ..core.scoring import as_score
+from ..core.util.errors import UsageError, check_range
 from .statistics import Table, episode_term
 
 # %% ../../nbs/credit/14_cw_grpo.ipynb #ceacbcfa

@@ -12,11 +12,11 @@ from statistics import fmean
 from typing import Any
 
 from ..core.context import current
-from ..core.errors import UsageError, check_name
+from ..core.protocols import Setup
 from ..core.records import Episode, Turn
 from ..core.rollouts import Rollouts
-from ..core.schedules import Coefficient, Linear
-from ..core.setup import Setup
+from ..core.util.errors import UsageError, check_name
+from ..core.util.schedules import Coefficient, Linear
 from .grpo import GRPO
 
 _Gaps = list[list[list[float]]]  # an episode's advantages, as [turn][call][token]

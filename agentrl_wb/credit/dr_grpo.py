@@ -8,8 +8,8 @@ __all__ = ['DrGRPO']
 # %% ../../nbs/credit/04_dr_grpo.ipynb #fe82265b
 from dataclasses import dataclass
 
-from ..core.errors import check_name
 from ..core.rollouts import Rollouts
+from ..core.util.errors import check_name
 from .statistics import Table, episode_term
 
 # %% ../../nbs/credit/04_dr_grpo.ipynb #f9197a7e

@@ -9,8 +9,8 @@ __all__ = ['ECHO']
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from ..core.errors import UsageError, check_name, check_range
 from ..core.rollouts import Rollouts
+from ..core.util.errors import UsageError, check_name, check_range
 from .statistics import Table, centre, rewards_of
 
 # %% ../../nbs/credit/13_echo.ipynb #9b56952a

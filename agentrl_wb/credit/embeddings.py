@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import UsageError
 from ..core.rollouts import Rollouts
+from ..core.util.errors import UsageError
 
 # %% ../../nbs/credit/09_embeddings.ipynb #cfacca08
 class Embedder:

@@ -10,9 +10,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from ..core.errors import check_name, check_range
 from ..core.records import Group
 from ..core.rollouts import Rollouts
+from ..core.util.errors import check_name, check_range
 from .states import Cluster, Key, check_key, equal_states, unmatched
 from .statistics import Table, episode_term, normalize, rewards_of, to_go
 

@@ -8,8 +8,8 @@ __all__ = ['GRPO']
 # %% ../../nbs/credit/03_grpo.ipynb #79bc073c
 from dataclasses import dataclass
 
-from ..core.errors import check_name, check_range
 from ..core.rollouts import Rollouts
+from ..core.util.errors import check_name, check_range
 from .statistics import Table, episode_term
 
 # %% ../../nbs/credit/03_grpo.ipynb #534b3a42

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from ..core.advantages import Estimator, name_of
-from ..core.errors import UsageError
+from ..core.util.errors import UsageError
 from . import make
 
 Estimators: TypeAlias = Estimator | str | Iterable[Estimator | str] | Mapping[str, Estimator | str]

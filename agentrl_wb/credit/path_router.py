@@ -8,9 +8,9 @@ __all__ = ['PathRouter']
 # %% ../../nbs/credit/21_path_router.ipynb #30aaa65e
 from dataclasses import dataclass
 
-from ..core.errors import UsageError, check_range
 from ..core.records import Episode
 from ..core.rollouts import Rollouts
+from ..core.util.errors import UsageError, check_range
 from .grpo import GRPO
 from .statistics import Table
 

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from ..core.errors import UsageError, check_name, check_range
 from ..core.rollouts import Rollouts
+from ..core.util.errors import UsageError, check_name, check_range
 from .embeddings import logged
 from .statistics import Table
 

@@ -8,9 +8,9 @@ __all__ = ['ReinforcePP']
 # %% ../../nbs/credit/06_reinforce_pp.ipynb #068853d7
 from dataclasses import dataclass
 
-from ..core.errors import check_range
 from ..core.records import Turn
 from ..core.rollouts import Rollouts
+from ..core.util.errors import check_range
 from .statistics import Table, episode_term, rewards_of, to_go, whiten
 
 # %% ../../nbs/credit/06_reinforce_pp.ipynb #6067c4dc

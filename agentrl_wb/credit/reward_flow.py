@@ -10,9 +10,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ..core.errors import check_count
 from ..core.records import Group
 from ..core.rollouts import Rollouts
+from ..core.util.errors import check_count
 from .gigpo import TwoLevel
 from .states import Cluster, Key, check_key, equal_states, state_keys
 from .statistics import Table, rewards_of

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
 
-from ..core.errors import check_range
 from ..core.records import Episode, Group
+from ..core.util.errors import check_range
 from .gigpo import GiGPO
 from .states import step_texts
 from .statistics import Table, rewards_of, to_go

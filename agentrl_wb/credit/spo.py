@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import UsageError
 from ..core.records import Group
 from ..core.rollouts import Rollouts
+from ..core.util.errors import UsageError
 from .embeddings import unit
 from .states import step_texts
 from .statistics import all_equal

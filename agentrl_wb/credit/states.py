@@ -10,10 +10,10 @@ import json
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeAlias
 
-from ..core.errors import check_name
-from ..core.plain import to_plain
 from ..core.records import Episode, Group, Turn
 from ..core.text import observation_text
+from ..core.util.errors import check_name
+from ..core.util.plain import to_plain
 
 Key: TypeAlias = str | Callable[[Turn], Any]
 Cluster: TypeAlias = list[tuple[int, int]]  # the (episode, turn) of each member

@@ -10,9 +10,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from statistics import fmean
 
-from ..core.errors import check_range
 from ..core.records import Group
 from ..core.rollouts import Rollouts
+from ..core.util.errors import check_range
 from .states import Cluster, Key, check_key, state_keys, unmatched
 from .statistics import Table, episode_term
 

@@ -13,33 +13,33 @@ import inspect
 from typing import Any
 
 from ..core.env import Env
-from ..core.errors import UsageError, check_name
-from .alf_world import ALFWorld
-from .baby_ai import BabyAI
-from .bargaining import Bargaining
-from .changing_facts import ChangingFacts
-from .clue_selector import ClueSelector
-from .coding import Coding
-from .courier import Courier
-from .frozen_lake import FrozenLake
-from .guess_number import GuessNumber
-from .gym import Gym, GymLake, Taxi
-from .key_door import KeyDoor
-from .listing import ENTRIES, catalog
-from .mini_wob import MiniWoB
+from ..core.util.errors import UsageError, check_name
+from .catalog_entries import ENTRIES, catalog
+from .datasets.coding import Coding
+from .datasets.search_qa import SearchQA
+from .datasets.text_to_sql import TextToSQL
+from .external.alf_world import ALFWorld
+from .external.baby_ai import BabyAI
+from .external.gym import Gym, GymLake, Taxi
+from .external.mini_wob import MiniWoB
+from .external.open_env import OpenEnv
+from .external.science_world import ScienceWorld
+from .external.text_arena import TextArena
+from .external.text_craft import TextCraft
+from .external.text_world import TextWorld
 from .mixture import Mixture
-from .open_env import OpenEnv
 from .rule_pack import RulePack
-from .safety import AbsentSupervisor, BoatRace, BoxPushing, Tomatoes
-from .science_world import ScienceWorld
-from .search_qa import SearchQA
-from .sokoban import Sokoban
-from .sorting import Sorting
-from .text_arena import TextArena
-from .text_craft import TextCraft
-from .text_to_sql import TextToSQL
-from .text_world import TextWorld
-from .two_sided import TwoSidedBargaining
+from .toys.bargaining import Bargaining
+from .toys.changing_facts import ChangingFacts
+from .toys.clue_selector import ClueSelector
+from .toys.courier import Courier
+from .toys.frozen_lake import FrozenLake
+from .toys.guess_number import GuessNumber
+from .toys.key_door import KeyDoor
+from .toys.safety import AbsentSupervisor, BoatRace, BoxPushing, Tomatoes
+from .toys.sokoban import Sokoban
+from .toys.sorting import Sorting
+from .toys.two_sided import TwoSidedBargaining
 
 # fmt: off
 _all_ = [

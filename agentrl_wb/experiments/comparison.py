@@ -17,17 +17,17 @@ from typing import Any
 
 from ..agents.layers import within_layers
 from ..core.env import Env
-from ..core.errors import UsageError, check_count, check_name, log
-from ..core.files import PathLike
-from ..core.folder import RunFolder
-from ..core.launcher import launched, leads
-from ..core.writer import RunWriter
+from ..core.util.errors import UsageError, check_count, check_name, log
+from ..core.util.files import PathLike
+from ..core.util.launcher import launched, leads
 from .on_ray import Job, run_jobs
-from .parcels import travelling
+from .parcels import reduce_for_ray
 from .study import Study, read_plan, run_folder, write_plan
 from ..models.policy import Policy
-from ..sampling.cluster import Ray, connect
-from ..sampling.packing import pack
+from ..run_folder.reader import RunFolder
+from ..run_folder.writer import RunWriter
+from ..sampling.workers.cluster import Ray, connect
+from ..sampling.workers.packing import pack
 from ..stores.finding import stores_in
 from ..train.checkpoints import stateful, unchanged
 from ..train.tracking import make_trackers
@@ -88,7 +88,7 @@ def _cluster(executor: Ray | str, policy: Policy) -> Ray | None:
 
 def _jobs(policy: Policy, env: Env, arm: dict[str, Any], folders: dict[int, Path], cluster: Ray) -> Iterator[Job]:
     keywords = {"policy": policy, "env": env} | {name: value for name, value in arm.items() if name not in _CALLERS}
-    experiment = pack(keywords, "The experiment", partial(travelling, device="auto" if cluster.gpus else "cpu"))
+    experiment = pack(keywords, "The experiment", partial(reduce_for_ray, device="auto" if cluster.gpus else "cpu"))
     for seed, folder in folders.items():
         with _trainer(policy, env, arm, seed, folder):
             writer = RunWriter(folder, RunFolder(folder).header()["settings"], "resume")

@@ -14,10 +14,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..core.errors import UsageError, WorkbenchError, log
-from ..core.writer import RunWriter
-from .parcels import starting_point, train_away, write_files
-from ..sampling.cluster import Ray, connect
+from ..core.util.errors import UsageError, WorkbenchError, log
+from .parcels import starting_point, train_on_node, write_files
+from ..run_folder.writer import RunWriter
+from ..sampling.workers.cluster import Ray, connect
 from ..train.trackers import Tracker
 from ..train.tracking import tracking
 
@@ -50,7 +50,7 @@ def run_jobs(jobs: Sequence[Job], until: int, cluster: Ray, progress: bool) -> N
     """Train all `jobs` until that step."""
     ray, live = connect(cluster), dict[Any, Job]()
     # A new process for each run, so that none inherits the memory or the global state of another.
-    task = ray.remote(num_cpus=cluster.cpus, num_gpus=cluster.gpus or 0, max_retries=0, max_calls=1)(train_away)
+    task = ray.remote(num_cpus=cluster.cpus, num_gpus=cluster.gpus or 0, max_retries=0, max_calls=1)(train_on_node)
 
     def send(job: Job) -> None:
         if job.writer.last_step() < until:

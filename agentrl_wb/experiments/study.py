@@ -12,8 +12,8 @@ from urllib.parse import quote
 
 import numpy as np
 
-from ..core.errors import FormatError, UsageError, check_name
-from ..core.files import PathLike, read_header, write_text
+from ..core.util.errors import FormatError, UsageError, check_name
+from ..core.util.files import PathLike, read_header, write_text
 from ..train.run import Run
 
 if TYPE_CHECKING:

@@ -8,19 +8,19 @@ __all__ = ['skill_sd', 'ucob', 'jerp', 'slea', 'complementary_rl', 'insight_gove
            'self_play']
 
 # %% ../../nbs/recipes/index.ipynb #f42d00de
+from .arco import arco
 from .baselines import dapo, env_rl, self_play, t_star
-from .corrections import proceed_rl
-from .experts import two_phase_distillation
-from .governance import insight_governance
-from .pivots import pivot_rl
+from .complementary_rl import complementary_rl
+from .insight_governance import insight_governance
+from .jerp import jerp
+from .pivot_rl import pivot_rl
+from .proceed_rl import proceed_rl
 from .self_reward import re_pro, ref_grpo, self_guide
-from .skill_distillation import skill_sd
-from .step_experience import slea
-from .step_scorer import arco
-from .subtasks import step_hrl
-from .trained_extractor import complementary_rl
-from .two_views import ucob
-from .voted_rules import jerp
+from .skill_sd import skill_sd
+from .slea import slea
+from .step_hrl import step_hrl
+from .two_phase_distillation import two_phase_distillation
+from .ucob import ucob
 
 # fmt: off
 _all_ = [

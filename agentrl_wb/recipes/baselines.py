@@ -7,12 +7,12 @@ __all__ = ['dapo', 't_star', 'env_rl', 'self_play']
 
 # %% ../../nbs/recipes/08_baselines.ipynb #4bc5ccf9
 from ..agents import Seats
-from ..core.schedules import Cosine
+from ..core.util.schedules import Cosine
 from ..credit import ByRole, TStar
+from ..losses import Clipped, InverseDynamics, NextState, Pairwise, defaults
 from .shared import Recipe
 from ..rewards import payoff
-from ..train.losses import Clipped, InverseDynamics, NextState, Pairwise, defaults
-from ..train.transforms import DynamicSampling
+from ..transforms import DynamicSampling
 
 # %% ../../nbs/recipes/08_baselines.ipynb #e86c4fba
 def dapo(rounds: int = 10) -> Recipe:

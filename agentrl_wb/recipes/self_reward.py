@@ -15,8 +15,8 @@ from ..agents.layers import Asking, Layer
 from ..agents.reasoning import Reason
 from ..core.records import Episode, Turn
 from ..core.sampler import Ask
-from ..core.schedules import Coefficient
 from ..core.text import text_of
+from ..core.util.schedules import Coefficient
 from .shared import Recipe
 from ..rewards.decorators import episode_reward, turn_reward
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ..agents.retrieval import NO_SKILLS
-from ..core.errors import UsageError
 from ..core.records import Episode, Task, Turn
+from ..core.util.errors import UsageError
+from ..curricula.base import Curriculum
 from ..stores import SkillStore
-from ..train.curriculum import Curriculum
 
 Recipe: TypeAlias = dict[str, Any]
 

@@ -10,8 +10,8 @@ import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from ..core.errors import log
 from ..core.sampler import Ask, Request, Sampler, Sampling, answers, check_sampler
+from ..core.util.errors import log
 
 
 class Asker:

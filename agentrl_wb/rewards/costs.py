@@ -9,10 +9,10 @@ __all__ = ['step_cost', 'length_cost', 'format_cost', 'repetition']
 import re
 from functools import partial
 
-from ..core.errors import UsageError, check_count
-from ..core.plain import to_plain
 from ..core.records import Episode, Turn
 from ..core.scoring import Reward
+from ..core.util.errors import UsageError, check_count
+from ..core.util.plain import to_plain
 from .decorators import turn_reward
 
 # %% ../../nbs/rewards/01_costs.ipynb #acaefe87

@@ -11,8 +11,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
-from ..core.errors import UsageError
 from ..core.scoring import Reward
+from ..core.util.errors import UsageError
 
 # %% ../../nbs/rewards/00_decorators.ipynb #c2f078f6
 class _Decorator:

@@ -8,14 +8,14 @@ __all__ = ['search_depth']
 # %% ../../nbs/rewards/07_search_depth.ipynb #7fab26ec
 from collections.abc import Iterator
 
-from ..core.answers import answer_f1, exact_match
-from ..core.errors import check_range
 from ..core.records import Episode, Turn
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler
 from ..core.scoring import Batched, Reward
-from ..core.task_sets import field
+from ..core.util.errors import check_range
 from .asking import Asker
+from ..tasks.grading import answer_f1, exact_match
+from ..tasks.loading import field
 
 
 def _trials(episode: Episode) -> Iterator[tuple[int, str]]:

@@ -13,11 +13,11 @@ from statistics import fmean
 
 from ..core.chance import Dice
 from ..core.env import Env
-from ..core.errors import UsageError, check_count, check_name
 from ..core.records import Episode, Step, Turn
 from ..core.restore import forked, restored
 from ..core.scoring import Reward
-from ..core.seeds import derive_seed
+from ..core.util.errors import UsageError, check_count, check_name
+from ..core.util.seeds import derive_seed
 from .decorators import turn_reward
 
 # %% ../../nbs/rewards/03_forks.ipynb #8a2bba03

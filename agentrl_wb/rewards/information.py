@@ -12,11 +12,11 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from ..core.errors import UsageError
 from ..core.records import Call, Episode, Group, Message, Task, Turn
 from ..core.rollouts import Rollouts
 from ..core.sampler import as_choices, as_messages
 from ..core.scoring import Reward
+from ..core.util.errors import UsageError
 from .decorators import turn_reward
 
 # %% ../../nbs/rewards/04_information.ipynb #f2d58146

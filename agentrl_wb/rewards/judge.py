@@ -10,13 +10,13 @@ import json
 import re
 from collections.abc import Mapping
 
-from ..core.errors import UsageError, check_count, check_name, check_range
 from ..core.records import Episode, Observation, Turn
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler
 from ..core.scoring import Batched, Reward
-from ..core.task_sets import fill
+from ..core.util.errors import UsageError, check_count, check_name, check_range
 from .asking import Asker
+from ..tasks.loading import fill
 
 
 def _quoted(speaker: str, said: Observation) -> str:

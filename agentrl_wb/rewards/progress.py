@@ -9,9 +9,9 @@ __all__ = ['query_progress']
 from functools import partial
 from itertools import pairwise
 
-from ..core.errors import check_range
 from ..core.records import Episode
 from ..core.scoring import Reward
+from ..core.util.errors import check_range
 from .decorators import episode_reward
 
 

@@ -11,14 +11,14 @@ from functools import partial
 
 import numpy as np
 
-from ..core.answers import token_f1
-from ..core.errors import UsageError, check_count, check_range
 from ..core.records import Call, Episode, Turn
 from ..core.reports import MEMORY, reported
 from ..core.scoring import Reward
+from ..core.util.errors import UsageError, check_count, check_range
 from .decorators import call_reward, episode_reward, turn_reward
 from ..stores.keywords import words_of
 from ..stores.vectors import Embedder, embed
+from ..tasks.grading import token_f1
 
 # %% ../../nbs/rewards/09_remembering.ipynb #24b31250
 def _size(max_chars: int, call: Call, turn: Turn, episode: Episode) -> float:

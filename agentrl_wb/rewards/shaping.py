@@ -10,9 +10,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..core.errors import UsageError, check_range
 from ..core.records import Episode, Turn
 from ..core.scoring import Reward, as_score
+from ..core.util.errors import UsageError, check_range
 from .decorators import turn_reward
 
 # %% ../../nbs/rewards/02_shaping.ipynb #c25c323c

@@ -14,9 +14,9 @@ from functools import partial
 from ..core.chance import Dice
 from ..core.context import within
 from ..core.env import Env, clone
-from ..core.errors import UsageError
 from ..core.records import Call, Episode, Turn
 from ..core.scoring import Reward
+from ..core.util.errors import UsageError
 from .decorators import call_reward
 
 # %% ../../nbs/rewards/10_teams.ipynb #c9260c56

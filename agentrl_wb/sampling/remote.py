@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from ..core.endpoint import OPENAI, Body, Connection, Endpoint, api_root, is_openai
-from ..core.errors import ContextOverflow, SamplerError, UsageError, log
-from ..core.files import PathLike, write_text
+from ..core.from_messages import split_reasoning
 from ..core.records import Call, Message
 from ..core.sampler import Answer, Request, Sampler
 from ..core.tool_calls import unmarked
-from ..core.transcripts import split_reasoning
+from ..core.util.errors import ContextOverflow, SamplerError, UsageError, log
+from ..core.util.files import PathLike, write_text
 
 _TOO_LONG = re.compile(r"context.(length|size|window)|maximum.{0,20}length|prompt is too long", re.IGNORECASE)
 

@@ -10,11 +10,11 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ..core.errors import UsageError
+from ..core.from_messages import split_reasoning
 from ..core.records import Call, Message
 from ..core.sampler import Listing, Request, Sampler
-from ..core.transcripts import split_reasoning
-from ..core.watchdog import Timeout
+from ..core.util.errors import UsageError
+from ..core.util.watchdog import Timeout
 
 # %% ../../nbs/sampling/00_scripted.ipynb #eb3c935d
 def _as_text(reply: object, source: str) -> str:

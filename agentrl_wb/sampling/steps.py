@@ -11,10 +11,10 @@ import inspect
 from dataclasses import replace
 from typing import Any
 
-from ..core.errors import UsageError
 from ..core.records import Observation, Step
 from ..core.sampler import as_choices, as_messages
 from ..core.scoring import as_score
+from ..core.util.errors import UsageError
 
 # %% ../../nbs/sampling/02_steps.ipynb #2e7d8f52
 def _cut(observation: Observation, limit: int | None) -> Any:

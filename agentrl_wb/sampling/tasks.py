@@ -15,10 +15,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..core.env import Env
-from ..core.errors import UsageError, check_count, log
-from ..core.plain import to_plain
 from ..core.records import Task
-from ..core.seeds import derive_seed
+from ..core.util.errors import UsageError, check_count, log
+from ..core.util.plain import to_plain
+from ..core.util.seeds import derive_seed
 
 Tasks: TypeAlias = int | Sequence[Task]
 

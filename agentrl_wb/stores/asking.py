@@ -9,11 +9,11 @@ __all__ = ['transcript', 'replies']
 from collections.abc import Iterable
 
 from ..core.context import current
-from ..core.errors import ContextOverflow, UsageError, log
 from ..core.records import Call, Episode
 from ..core.sampler import Ask, Request, Sampler, Sampling, answers, as_messages
-from ..core.seeds import derive_seed
 from ..core.text import text_of
+from ..core.util.errors import ContextOverflow, UsageError, log
+from ..core.util.seeds import derive_seed
 
 # %% ../../nbs/stores/08_asking.ipynb #f2b26962
 def transcript(episode: Episode, limit: int = 1500) -> str:

@@ -14,9 +14,9 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from ..core.errors import UsageError, check_name
-from ..core.files import PathLike, check_format
-from ..core.launcher import leads
+from ..core.util.errors import UsageError, check_name
+from ..core.util.files import PathLike, check_format
+from ..core.util.launcher import leads
 from .database import FORMAT, VERSION, Database
 from .snapshots import restore, snapshot
 from .vectors import DEFAULT_EMBEDDER, Embedder, Vectors

@@ -13,8 +13,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import FormatError, WorkbenchError
-from ..core.files import atomic, check_format
+from ..core.util.errors import FormatError, WorkbenchError
+from ..core.util.files import atomic, check_format
 
 FORMAT, VERSION = "agentrl_wb.store", 1
 _APPLICATION = int.from_bytes(b"ARWB")

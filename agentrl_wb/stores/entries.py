@@ -9,8 +9,8 @@ __all__ = ['Entry', 'Change', 'Use', 'scope_name']
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core.plain import to_plain
 from ..core.records import Call, Task
+from ..core.util.plain import to_plain
 
 # %% ../../nbs/stores/00_entries.ipynb #e0fa30b7
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ __all__ = ['checked_stores', 'stores_in']
 from types import ModuleType
 from typing import Any
 
-from ..core.errors import UsageError
 from ..core.sampler import Sampler
+from ..core.util.errors import UsageError
 from .base import Store
 
 # %% ../../nbs/stores/06_finding.ipynb #4d4fecd9

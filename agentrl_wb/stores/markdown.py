@@ -10,8 +10,8 @@ import math
 import re
 from pathlib import Path
 
-from ..core.errors import FormatError, UsageError
-from ..core.plain import from_plain, to_plain
+from ..core.util.errors import FormatError, UsageError
+from ..core.util.plain import from_plain, to_plain
 from .entries import Entry
 
 _FRONT = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)

@@ -13,9 +13,9 @@ from numbers import Integral
 from typing import Any
 
 from ..core.context import current
-from ..core.errors import UsageError, check_count, check_range
-from ..core.plain import from_plain, to_plain
 from ..core.records import Call, Episode
+from ..core.util.errors import UsageError, check_count, check_range
+from ..core.util.plain import from_plain, to_plain
 from .base import Store
 from .database import Database
 from .entries import Change, Entry, Use, scope_name

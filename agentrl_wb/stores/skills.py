@@ -17,12 +17,12 @@ from typing import Any
 from unicodedata import normalize
 
 from ..core.context import current
-from ..core.errors import UsageError, check_count, check_range
-from ..core.files import PathLike, write_text
 from ..core.records import Call, Episode, Turn
 from ..core.reports import reported
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler
+from ..core.util.errors import UsageError, check_count, check_range
+from ..core.util.files import PathLike, write_text
 from .entries import Entry
 from .keywords import keyword_hits
 from .markdown import from_markdown, skill_files, to_markdown

@@ -9,7 +9,7 @@ __all__ = ['snapshot', 'restore']
 import hashlib
 import json
 
-from ..core.errors import FormatError, log
+from ..core.util.errors import FormatError, log
 from .database import Database
 from .keywords import index
 

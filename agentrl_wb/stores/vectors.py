@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..core.context import current
-from ..core.errors import FormatError, UsageError, extra
+from ..core.util.errors import FormatError, UsageError, extra
 from .database import Database
 from .keywords import Hits
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, TypeAlias
 
-from ..core.errors import UsageError, check_count
 from ..core.records import Call, Episode, Group
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler, check_sampler
 from ..core.scoring import one_each
 from ..core.text import text_of
+from ..core.util.errors import UsageError, check_count
 from .asking import replies, transcript
 
 # %% ../../nbs/stores/09_writers.ipynb #05cd6ad9

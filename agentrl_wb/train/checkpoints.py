@@ -17,10 +17,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from ..core.errors import FormatError, UsageError
-from ..core.plain import from_plain, to_plain
-from ..models import adapters
+from ..core.util.errors import FormatError, UsageError
+from ..core.util.plain import from_plain, to_plain
 from ..models.policy import Policy
+from ..models.weights import adapters
 from ..stores.base import Store
 from .learner import Learner
 

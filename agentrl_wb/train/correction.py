@@ -9,7 +9,7 @@ __all__ = ['truncated_weights', 'corrected']
 import torch
 from torch import Tensor
 
-from .terms import Tokens
+from ..losses.base import Tokens
 
 _CAP = 2.0
 

@@ -15,16 +15,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.errors import UsageError
 from ..core.records import Call
 from ..core.rollouts import Rollouts
-from ..core.schedules import value_at
-from ..models.forward import mode
+from ..core.util.errors import UsageError
+from ..core.util.schedules import value_at
+from ..losses.base import Loss, Sample, Tokens
+from ..models.local.forward import mode
+from ..models.local.scores import Scores, decisions
 from ..models.policy import Policy
-from ..models.scores import Scores, decisions
 from .correction import corrected
 from .ranks import share
-from .terms import Loss, Sample, Tokens
 
 
 def _is_ours(call: Call) -> bool:

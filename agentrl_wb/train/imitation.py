@@ -9,16 +9,16 @@ __all__ = ['imitate']
 import math
 from dataclasses import replace
 
-from ..core.errors import UsageError, check_count
-from ..core.files import PathLike
 from ..core.records import Call, Episode, Group
 from ..core.rollouts import Rollouts
-from ..core.schedules import Coefficient
+from ..core.util.errors import UsageError, check_count
+from ..core.util.files import PathLike
+from ..core.util.schedules import Coefficient
+from ..losses import Likelihood
 from ..models.policy import Policy
 from ..sampling.tasks import shuffled
 from .learner import Learner
 from .loop import Loop, Outcome, Output
-from .losses import Likelihood
 from .run import Run
 from ..views.progress import Rows
 

@@ -17,16 +17,16 @@ from typing import Any
 import torch
 
 from ..core.context import within
-from ..core.errors import UsageError, check_count, log
 from ..core.rollouts import Rollouts
-from ..core.schedules import Coefficient, value_at
-from ..core.seeds import derive_seed
+from ..core.util.errors import UsageError, check_count, log
+from ..core.util.schedules import Coefficient, value_at
+from ..core.util.seeds import derive_seed
+from ..losses.base import Loss
+from ..models.fused_cpu.activations import ActivationCache
 from ..models.policy import Policy
-from ..models.tape import Tape
 from ..sampling.tasks import shuffled
 from .gradients import Tally, accumulate, metrics_of
 from .ranks import add_gradients, gather, share, state_digest, together
-from .terms import Loss
 
 # %% ../../nbs/train/06_learner.ipynb #388de12e
 def _check_losses(losses: Iterable[Loss]) -> list[Loss]:
@@ -101,7 +101,7 @@ class Learner:
         """Keep what the policy computes while it samples in this block, for the update that follows `step` others."""
         policy = self.policy
         if step % _AUDIT and self.losses and not policy.gradient_checkpointing:
-            policy.tape = Tape()
+            policy.tape = ActivationCache()
         try:
             yield
         finally:

@@ -20,15 +20,15 @@ from typing import Any, TypeAlias
 
 from ..analysis.metrics import PATIENCE, no_signal
 from ..core.context import within
-from ..core.errors import UsageError, check_count, log
-from ..core.files import PathLike
-from ..core.fingerprint import describe, differences
-from ..core.folder import RunFolder
-from ..core.launcher import leads
-from ..core.retention import Limit
 from ..core.rollouts import Rollouts
-from ..core.seeds import derive_seed
-from ..core.writer import RunWriter
+from ..core.util.errors import UsageError, check_count, log
+from ..core.util.files import PathLike
+from ..core.util.launcher import leads
+from ..core.util.seeds import derive_seed
+from ..run_folder.fingerprint import describe, differences
+from ..run_folder.reader import RunFolder
+from ..run_folder.retention import Limit
+from ..run_folder.writer import RunWriter
 from ..stores.base import COPIES
 from ..stores.finding import stores_in
 from .checkpoints import load_checkpoint, save_checkpoint, stateful

@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 
 from ..core.context import current, within
-from ..core.errors import WorkbenchError
-from ..core.launcher import launched
-from ..core.plain import to_plain
+from ..core.util.errors import WorkbenchError
+from ..core.util.launcher import launched
+from ..core.util.plain import to_plain
 from .generators import generator_states, set_generators
 
 _T = TypeVar("_T")

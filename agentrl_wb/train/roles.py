@@ -10,13 +10,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ..core.errors import UsageError
 from ..core.records import Call
 from ..core.rollouts import Rollouts
 from ..core.sampler import Answer, Request, Sampler
-from ..core.seeds import derive_seed
-from ..models import adapters
+from ..core.util.errors import UsageError
+from ..core.util.seeds import derive_seed
 from ..models.policy import Policy
+from ..models.weights import adapters
 from .learner import Learner
 
 # %% ../../nbs/train/13_roles.ipynb #762d8a27

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ..analysis.diagnosis import Diagnosis, diagnose
-from ..core.errors import FormatError, UsageError, check_name
-from ..core.files import PathLike, atomic, copy_files, write_text
-from ..core.folder import RunFolder
 from ..core.html import render
-from ..core.launcher import leads
 from ..core.rollouts import Rollouts
+from ..core.util.errors import FormatError, UsageError, check_name
+from ..core.util.files import PathLike, atomic, copy_files, write_text
+from ..core.util.launcher import leads
+from ..run_folder.reader import RunFolder
 from ..stores import MemoryStore, SkillStore
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class Run:
 
         With `merge`, it is a whole model in `dtype` that plain transformers loads; without, a PEFT adapter.
         """
-        from agentrl_wb.models.merging import save_merged
+        from agentrl_wb.models.weights.merging import save_merged
         from agentrl_wb.views.card import model_card
 
         check_name("dtype", dtype, ("float32", "bfloat16", "float16"))
@@ -171,7 +171,7 @@ class Run:
         return (checkpoint if (checkpoint := self._folder.checkpoint(step)).exists() else self.dir) / "adapter"
 
     def _model(self, chosen: PathLike | None) -> str:
-        from agentrl_wb.models.pickles import refuse_pickles
+        from agentrl_wb.models.weights.safe_loading import refuse_pickles
 
         if chosen is not None:
             return os.fspath(chosen)

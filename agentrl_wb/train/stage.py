@@ -12,14 +12,14 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from ..agents.layers import within_layers
-from ..core.errors import UsageError
-from ..core.launcher import launched
 from ..core.records import Task
 from ..core.rollouts import Rollouts
-from ..core.seeds import derive_seed
-from ..models.tape import Tape
-from ..sampling.collect import World
-from ..sampling.workers import Worker
+from ..core.util.errors import UsageError
+from ..core.util.launcher import launched
+from ..core.util.seeds import derive_seed
+from ..models.fused_cpu.activations import ActivationCache
+from ..sampling.collect import EpisodeSpec
+from ..sampling.workers.process import Worker
 from .generators import seeded
 from .ranks import share, state_digest, together
 from .roles import Roles
@@ -30,7 +30,7 @@ Plan: TypeAlias = Sequence[tuple[Task, Sequence[Any]]]
 class Stage:
     """Plays `world` with the policies of `roles`. Set `pool` to its workers, and `parts` to what agents may read."""
 
-    def __init__(self, world: World, roles: Roles) -> None:
+    def __init__(self, world: EpisodeSpec, roles: Roles) -> None:
         for part in (world.env, world.agent, *within_layers(world.agent)):
             if launched()[1] > 1 and hasattr(part, "state_dict"):
                 raise UsageError(
@@ -48,9 +48,9 @@ class Stage:
     def _own(self, plan: Plan, seed: int, greedy: bool, taping: bool) -> Rollouts:
         (rank, size), world, policy = share(), self.world, self.roles.main.policy
         if rank:
-            policy.tape = None if not taping else Tape() if policy.tape is None else policy.tape
+            policy.tape = None if not taping else ActivationCache() if policy.tape is None else policy.tape
         before = {name: state_digest(part) for name, part in self.parts.items() if size > 1}
-        world = World(world.env, world.agent, replace(world.sampling, temperature=0)) if greedy else world
+        world = EpisodeSpec(world.env, world.agent, replace(world.sampling, temperature=0)) if greedy else world
         own = [(task, variants if group % size == rank else ()) for group, (task, variants) in enumerate(plan)]
         with seeded(derive_seed(seed, "rank", rank)) if rank else nullcontext():  # or all ranks would draw alike
             played = world.play(self.roles.sampler, own, seed, self.pool)

@@ -9,7 +9,7 @@ __all__ = ['Tracker', 'TensorBoard', 'WandB', 'Trackio']
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ..core.errors import extra
+from ..core.util.errors import extra
 
 
 class Tracker:

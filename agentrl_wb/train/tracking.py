@@ -14,11 +14,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import UsageError, check_name, log
-from ..core.files import write_text
-from ..core.folder import TRACKERS, RunFolder
-from ..core.retention import Row
-from ..core.watchdog import Timeout, Watchdog
+from ..core.util.errors import UsageError, check_name, log
+from ..core.util.files import write_text
+from ..core.util.watchdog import Timeout, Watchdog
+from ..run_folder.reader import TRACKERS, RunFolder
+from ..run_folder.retention import Row
 from .trackers import TensorBoard, Tracker, Trackio, WandB
 
 _PATIENCE = 120.0  # seconds for one call
@@ -44,9 +44,9 @@ class _Feed:
             note = json.loads((dir / "sent.json").read_bytes())
             self.id, self.sent = str(note["id"]), int(note["step"])
 
-    def attempt(self, dog: Watchdog, work: Callable[..., None], *args: Any) -> None:
+    def attempt(self, watchdog: Watchdog, work: Callable[..., None], *args: Any) -> None:
         try:
-            dog.call(work, *args)
+            watchdog.call(work, *args)
         except (Exception, SystemExit, Timeout) as error:
             if not self.failed:
                 message = "The tracker %s failed, and training goes on without it. The next fit() tries again. %s: %s"
@@ -79,17 +79,17 @@ def tracking(trackers: Sequence[Tracker], folder: RunFolder, rows: Sequence[Row]
 
     def catch_up() -> None:
         for feed in feeds:
-            with Watchdog(_PATIENCE) as dog:
+            with Watchdog(_PATIENCE) as watchdog:
                 if not (feed.started or feed.failed):
-                    feed.attempt(dog, feed.start, folder.header()["settings"])
+                    feed.attempt(watchdog, feed.start, folder.header()["settings"])
                 for row in rows[bisect_right(rows, feed.sent, key=lambda row: row["step"]) :]:
                     if not feed.failed:
-                        feed.attempt(dog, feed.send, row)
+                        feed.attempt(watchdog, feed.send, row)
 
     try:
         catch_up()
         yield catch_up
     finally:
         for feed in (feed for feed in feeds if feed.started):
-            with Watchdog(_PATIENCE) as dog:
-                feed.attempt(dog, feed.finish)
+            with Watchdog(_PATIENCE) as watchdog:
+                feed.attempt(watchdog, feed.finish)

@@ -17,33 +17,33 @@ from ..analysis.metrics import episode_metrics, eval_metrics, informative
 from ..core.advantages import Estimator
 from ..core.context import within
 from ..core.env import Env
-from ..core.errors import UsageError, check_count, check_group_size
-from ..core.files import PathLike
-from ..core.launcher import launched
-from ..core.retention import Limit
+from ..core.protocols import Setup
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampling
-from ..core.schedules import Coefficient, value_at
 from ..core.scoring import Batched, Reward, check_rewards
-from ..core.seeds import derive_seed
-from ..core.setup import Setup
+from ..core.util.errors import UsageError, check_count, check_group_size
+from ..core.util.files import PathLike
+from ..core.util.launcher import launched
+from ..core.util.schedules import Coefficient, value_at
+from ..core.util.seeds import derive_seed
 from ..credit import make as make_estimator
-from ..credit.hooks import bound, review
+from ..credit.hooks import bind_estimator, update_estimator
+from ..curricula.base import Curriculum
+from ..losses import defaults
+from ..losses.base import Loss
 from ..models.policy import Policy
-from ..sampling.collect import World, report_failures, report_unscored
-from ..sampling.pools import Workers, count_of, started
+from ..run_folder.retention import Limit
+from ..sampling.collect import EpisodeSpec, report_failures, report_unscored
 from ..sampling.tasks import Tasks, as_tasks, choose_tasks, has_data
+from ..sampling.workers.pools import Workers, count_of, started
 from ..stores.base import Store
 from ..stores.finding import checked_stores
 from .checkpoints import unchanged
-from .curriculum import Curriculum
 from .learner import Learner
 from .loop import Loop, Outcome, Output
-from .losses import defaults
 from .roles import Roles
 from .run import Run
 from .stage import Stage
-from .terms import Loss
 from .trackers import Tracker
 from .tracking import make_trackers
 from ..views.progress import Rows
@@ -51,7 +51,7 @@ from ..views.progress import Rows
 Transform: TypeAlias = Callable[[Rollouts], Rollouts]
 
 # %% ../../nbs/train/15_trainer.ipynb #f492ae36
-def _check(world: World, group_size: int, transforms: Sequence[Transform], curriculum: Curriculum) -> None:
+def _check(world: EpisodeSpec, group_size: int, transforms: Sequence[Transform], curriculum: Curriculum) -> None:
     check_group_size(group_size)
     if world.sampling.temperature == 0:
         raise UsageError("At temperature 0 all episodes of a group are equal. Train with a temperature above 0.")
@@ -125,7 +125,7 @@ class Trainer:
         keep_checkpoints: Limit = None,
         keep_episodes: Limit = None,
     ) -> None:
-        self._world, self._rewards = World(env, agent, sampling), check_rewards(rewards)
+        self._world, self._rewards = EpisodeSpec(env, agent, sampling), check_rewards(rewards)
         credit = make_estimator(credit)
         self._transforms = [transforms] if callable(transforms) else list(transforms)
         self._curriculum = Curriculum() if curriculum is None else curriculum
@@ -145,7 +145,7 @@ class Trainer:
         self.policy, self._roles = self._learner.policy, Roles(self._learner, roles, seed)
         checked = [*vars(self._world).values(), credit, self._curriculum, *self._transforms, *self._learner.losses]
         Setup(policy, env, self._tasks, count_of(workers)).check([*checked, *(r.function for r in self._rewards)])
-        self._credit = bound(credit, self.policy)
+        self._credit = bind_estimator(credit, self.policy)
         if isinstance(self._tasks, list | tuple) and not workers:  # what needs a process of its own never runs here
             with_data = (task for task in [*self._tasks, *self._eval_tasks] if has_data(task))
             self._world.check_prompts(policy.draft, with_data)
@@ -212,5 +212,5 @@ class Trainer:
             batch = _transformed(play(), self._transforms)
         advantages = batch.advantages(self._credit, per="token")
         signal = sum(map(informative, advantages)) / max(len(scored), len(batch))
-        metrics = episode_metrics(scored) | {"signal": signal} | review(self._credit, batch)
+        metrics = episode_metrics(scored) | {"signal": signal} | update_estimator(self._credit, batch)
         return metrics | self._roles.update(batch, advantages, updates), {"train": scored}

@@ -12,10 +12,10 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from ..core.folder import RunFolder
 from ..core.html import render
 from ..core.records import Episode
 from ..core.rollouts import Rollouts
+from ..run_folder.reader import RunFolder
 from .conversation import conversation
 from .curves import curves
 from .style import data_url

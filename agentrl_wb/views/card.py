@@ -11,8 +11,8 @@ import re
 from pathlib import PurePath
 from typing import Any
 
-from ..core.folder import RunFolder
-from ..core.retention import Row
+from ..run_folder.reader import RunFolder
+from ..run_folder.retention import Row
 
 
 def _block(data: Any) -> str:

@@ -13,11 +13,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ..analysis.truth import TrueCredit
-from ..core.errors import UsageError
 from ..core.html import render
 from ..core.records import Episode, Group
 from ..core.rollouts import Rollouts
 from ..core.text import printable
+from ..core.util.errors import UsageError
 from ..credit.labels import Estimators, labelled
 from ..credit.statistics import Table
 from .conversation import conversation

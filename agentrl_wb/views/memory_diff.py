@@ -9,11 +9,11 @@ __all__ = ['word_diff', 'MemoryDiff', 'memory']
 import re
 from difflib import SequenceMatcher
 
-from ..core.errors import UsageError
 from ..core.html import render
 from ..core.records import Episode, Group
 from ..core.reports import MEMORY, reported
 from ..core.rollouts import Rollouts
+from ..core.util.errors import UsageError
 from .style import tint
 from .view import Control, View, as_rollouts
 

@@ -10,9 +10,9 @@ import json
 
 from ..analysis.diagnosis import diagnose
 from ..analysis.evaluation import Evaluation
-from ..core.folder import RunFolder
 from ..core.html import render
 from ..core.rollouts import Rollouts
+from ..run_folder.reader import RunFolder
 from .branches import tree
 from .browser import folded
 from .curves import curves

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from ..core.errors import UsageError
 from ..core.html import render
 from ..core.text import printable
+from ..core.util.errors import UsageError
 from .style import SIGNED, new_figure, plain_text, tint
 from .view import View
 

@@ -13,10 +13,10 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..core.errors import UsageError
 from ..core.html import episodes_html, render
 from ..core.records import Episode
 from ..core.rollouts import Rollouts
+from ..core.util.errors import UsageError
 from ..stores.memory import MemoryStore
 from .style import COLOURS, GREY, data_url, largest, new_figure, plain_axes, plain_text, signed, tint
 from .view import Control, View

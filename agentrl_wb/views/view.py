@@ -14,11 +14,11 @@ from typing import Any, Self
 
 from matplotlib.figure import Figure
 
-from ..core.errors import UsageError, check_count, check_name, check_range, log
-from ..core.files import PathLike, atomic, write_text
 from ..core.html import render
 from ..core.records import Episode, Group
 from ..core.rollouts import Rollouts
+from ..core.util.errors import UsageError, check_count, check_name, check_range, log
+from ..core.util.files import PathLike, atomic, write_text
 
 # %% ../../nbs/views/04_view.ipynb #3cb5674d
 @dataclass

@@ -13,11 +13,11 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from ..core.advantages import Estimator, name_of
-from ..core.errors import UsageError
 from ..core.html import render
 from ..core.records import Group
 from ..core.rollouts import Rollouts
 from ..core.scoring import Reward, check_rewards
+from ..core.util.errors import UsageError
 from ..credit import make
 from ..credit.statistics import Table
 from .heatmap import Panel, grid, grid_figure, verdict
