@@ -67,8 +67,8 @@ def with_skills(recipe: Callable[..., Keywords], **options: Any) -> Keywords:
 def cases(policy: Any, folder: Path) -> dict[str, Callable[[], Keywords]]:
     """The trainer's keywords for each case. `policy` holds keywords for `wb.Policy`."""
     credit, recipes, losses = wb.credit, wb.recipes, wb.losses
-    courier = wb.envs.Courier(2)
-    mixture = wb.envs.Mixture({"easy": courier, "hard": wb.envs.Courier(3)})
+    courier = wb.envs.Courier(3)
+    mixture = wb.envs.Mixture({"easy": courier, "hard": wb.envs.Courier(4)})
     writer = wb.stores.ModelWriter(max_new_tokens=4)
     plain = "GRPO DrGRPO RLOO ReinforcePP GAE GiGPO BiPACE RewardFlow ECHO SPO SCPO TStar AReW PerPosition ByVariant"
     found: dict[str, Callable[[], Keywords]] = {name: lambda name=name: {"credit": name} for name in plain.split()}
@@ -128,7 +128,7 @@ def train(model: Path, name: str, folder: Path, until: int) -> None:
         shown = wb.rollout(wb.Expert(), wb.envs.Courier(), 4, 1)
         wb.imitate(policy, shown, epochs=until, dir=folder / "run", progress=False)
         return
-    usual = {"policy": policy, "env": wb.envs.Courier(2), "sampling": wb.Sampling(max_new_tokens=3), "lr": 1e-2}
+    usual = {"policy": policy, "env": wb.envs.Courier(3), "sampling": wb.Sampling(max_new_tokens=3), "lr": 3e-3}
     sizes = {"tasks_per_step": 3, "group_size": 4, "eval_tasks": 2, "eval_every": 2}
     keywords = usual | sizes | cases(policy, folder / "extra")[name]()
     wb.Trainer(**keywords, dir=folder / "run").fit(until, progress=False)
@@ -198,12 +198,13 @@ def main() -> None:
     launch(ROOT, root, current, names)
 
     failures = 0
-    print("| Case | Largest gradient norm | Trained afresh | Resumed |\n|---|---|---|---|")
+    print("| Case | Steps with a signal | Trained afresh | Resumed |\n|---|---|---|---|")
     for name in names:
         expected = wb.Run(root / "release" / name / "run")
         found = [differences(expected, wb.Run(root / current / way / name / "run")) for way in ("fresh", "resumed")]
         verdicts = [f"other {', '.join(changed)}" if changed else "same" for changed in found]
-        print(f"| {name} | {expected.metrics['grad_norm'].max():.3g} | {' | '.join(verdicts)} |")
+        signal = expected.metrics.get("signal", expected.metrics["grad_norm"])  # equal adapters prove little without
+        print(f"| {name} | {(signal > 0).sum()} | {' | '.join(verdicts)} |")
         failures += any(found)
     print(f"{len(names) - failures} of {len(names)} cases are the same.")
     shutil.rmtree(root / current)
