@@ -583,6 +583,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'agentrl_wb.core.sampler': { 'agentrl_wb.core.sampler.Ask': ('core/sampler.html#ask', 'agentrl_wb/core/sampler.py'),
                                          'agentrl_wb.core.sampler.Ask.__post_init__': ( 'core/sampler.html#ask.__post_init__',
                                                                                         'agentrl_wb/core/sampler.py'),
+                                         'agentrl_wb.core.sampler.FinalMessages': ( 'core/sampler.html#finalmessages',
+                                                                                    'agentrl_wb/core/sampler.py'),
                                          'agentrl_wb.core.sampler.Request': ('core/sampler.html#request', 'agentrl_wb/core/sampler.py'),
                                          'agentrl_wb.core.sampler.Request.answered': ( 'core/sampler.html#request.answered',
                                                                                        'agentrl_wb/core/sampler.py'),

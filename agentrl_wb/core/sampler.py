@@ -17,8 +17,8 @@ from .util.errors import UsageError, check_count
 from .util.seeds import derive_seed
 
 # %% auto #0
-__all__ = ['Answer', 'Listing', 'Sampling', 'as_messages', 'as_choices', 'Ask', 'Trial', 'Request', 'Sampler', 'answers',
-           'check_sampler']
+__all__ = ['Answer', 'Listing', 'Sampling', 'FinalMessages', 'as_messages', 'as_choices', 'Ask', 'Trial', 'Request', 'Sampler',
+           'answers', 'check_sampler']
 
 # %% ../../nbs/core/12_sampler.ipynb #d924439f
 @dataclass(frozen=True)
@@ -52,8 +52,14 @@ class Sampling:
             raise UsageError(f"stop must hold strings that are not empty; got {self.stop!r}.")
 
 # %% ../../nbs/core/12_sampler.ipynb #7b7b2e7b
+class FinalMessages(list[Message]):
+    """Messages that are already checked and that their owner never edits, so copies of the list may share them."""
+
+
 def as_messages(messages: Any, source: str) -> list[Message]:
     """A checked copy of a list of chat messages. A string is one user message."""
+    if isinstance(messages, FinalMessages):
+        return list(messages)
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
     if not (isinstance(messages, list | tuple) and messages and all(_is_message(item) for item in messages)):
