@@ -55,7 +55,7 @@ class MutualInformation:
     every: int = 5
     samples: int = 64
     spreads: dict[str, float] = field(default_factory=dict, init=False)
-    shared = ("spreads",)
+    _unrecorded = ("spreads",)
 
     def __post_init__(self) -> None:
         check_count("every", self.every)

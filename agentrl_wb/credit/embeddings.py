@@ -17,7 +17,7 @@ from ..core.util.errors import UsageError
 class Embedder:
     """Hidden states of `policy` after the share `depth` of its blocks."""
 
-    shared = ("_known", "_version")  # no settings of a run
+    _unrecorded = ("_known", "_version")
 
     def __init__(self, policy: Any, depth: float) -> None:
         if not hasattr(policy, "embed"):

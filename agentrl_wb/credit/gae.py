@@ -52,7 +52,7 @@ class GAE:
     whiten_eps: float = 1e-8
     inertia: float = 10.0
     policy: Any = field(default=None, repr=False)
-    shared = ("_head", "_embedder")  # no settings of a run
+    _unrecorded = ("_head", "_embedder")
 
     def __post_init__(self) -> None:
         check_range("gamma", self.gamma, 0, 1)

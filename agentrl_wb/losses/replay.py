@@ -48,7 +48,7 @@ class Replay(Clipped):
     `credit` sees them and the batch as one group. `start` holds rollouts that fill the buffer before the first step.
     """
 
-    shared = ("buffer",)
+    _unrecorded = ("buffer",)
 
     _: KW_ONLY
     size: int | None = None

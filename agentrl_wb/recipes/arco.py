@@ -47,7 +47,7 @@ def _steps(episode: Episode) -> Episode:
 
 @dataclass(eq=False)
 class StepScorer:
-    shared = ("head", "optimizer", "embedder")
+    _unrecorded = ("head", "optimizer", "embedder")
 
     warm_up: int
     lr: float

@@ -36,7 +36,7 @@ def writing_advantages(returns: list[list[float]], trained: list[int], decay: fl
 class Extractor:
     """An entry that was shown and did not help is superseded; other lessons are added."""
 
-    shared = ("waiting", "trained")
+    _unrecorded = ("waiting", "trained")
 
     store: SkillStore
     writer: Writer

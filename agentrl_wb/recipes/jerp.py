@@ -29,7 +29,7 @@ _FORMS |= {"upvote": "upvote N", "downvote": "downvote N"}
 # %% ../../nbs/recipes/04_jerp.ipynb #81ca4112
 @dataclass
 class Rules:
-    shared = ("successes",)
+    _unrecorded = ("successes",)
 
     store: SkillStore
     editor: Writer | Sampler

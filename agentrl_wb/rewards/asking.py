@@ -17,7 +17,7 @@ from ..core.util.errors import log
 class Asker:
     """Greedy replies of `model`, from `choices` or of up to `tokens` tokens."""
 
-    shared = ("replies", "version", "failed")  # not settings
+    _unrecorded = ("replies", "version", "failed")
     size = 100_000
 
     def __init__(self, model: Sampler, choices: list[str] | None, tokens: int) -> None:

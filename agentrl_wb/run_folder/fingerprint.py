@@ -77,6 +77,7 @@ def _object(value: Any, seen: _Seen) -> dict[str, Any]:
     state = {key for _, name, method in methods if "init__" not in name for key in _changed(method)}
     state -= {key for _, name, method in methods if name == "__init__" for key in method.__code__.co_varnames}
     state |= {*shared_names(value), *(name for _, name, _ in methods), "shared", "_abc_impl"}
+    state |= {"_unrecorded", *(name for cls in kind.__mro__ for name in vars(cls).get("_unrecorded", ()))}
     state |= {"batch_size"} if issubclass(kind, Sampling) else set()
     state |= {"timeout"} if issubclass(kind, Env | Reward) else set()
     attributes = {name: member for cls, name, member in members if is_users(cls)}

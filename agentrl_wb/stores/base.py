@@ -29,7 +29,7 @@ class Store:
     """A file of entries, or with no `path` the same in memory."""
 
     kind: ClassVar[str] = "memory"
-    shared = ("_db", "_vectors", "_scratch")  # no settings of a run, so the file may move
+    _unrecorded = ("_db", "_vectors", "_scratch")  # no settings of a run, so the file may move
     _db: Database
     _vectors: Vectors | None
     _scratch: bool
@@ -81,7 +81,7 @@ class Store:
 
     def private_copy(self) -> tuple[Any, ...]:
         """How a process that cannot see the file rebuilds this store for itself, as `__reduce__` says it."""
-        settings = {name: value for name, value in vars(self).items() if name not in self.shared}
+        settings = {name: value for name, value in vars(self).items() if name not in Store._unrecorded}
         return _rebuilt, (type(self), settings, self.state_dict())
 
     def close(self) -> None:

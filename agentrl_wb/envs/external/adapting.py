@@ -51,6 +51,7 @@ class Pooled(Env):
     """Subclasses write `launch`, and `begin` and `act` in place of `reset` and `step`."""
 
     shared: Sequence[str] = ("pool",)
+    _unrecorded: Sequence[str] = ("pool", "engine", "_sound")
     engine: Any = None
     _sound = True
 

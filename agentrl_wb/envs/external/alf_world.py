@@ -32,7 +32,8 @@ class ALFWorld(Pooled):
     """The games in `data`, by default `$ALFWORLD_DATA`. Validation is "valid_seen", and test is "valid_unseen"."""
 
     instructions = "You are in a household. Do the task, with one command in each reply."
-    shared = ("pool", "folder", "found")
+    shared = ("pool", "found")
+    _unrecorded = ("folder", "found")  # the games may move, and the tasks name those that a run plays
 
     def __init__(
         self, data: PathLike | None = None, *, max_turns: int = 30, choices: bool = True, max_live: int = 16

@@ -92,6 +92,7 @@ def paid(reward: float, game: Any) -> bool:
 
 class _Tabular(Gym):
     shared = ("best",)
+    _unrecorded = ("best",)
     best: dict[str, Any]  # the last table of transitions that was solved, and its actions
 
     def expert(self) -> str:

@@ -23,7 +23,7 @@ class OpenEnv(Pooled):
     actions. With `success_at`, an episode whose last reward is that or more succeeds.
     """
 
-    shared = ("pool", "url")  # a server may move between two parts of a run
+    _unrecorded = ("url",)  # a server may move between two parts of a run
 
     def __init__(
         self,

@@ -25,6 +25,7 @@ class ScienceWorld(Pooled):
     """
 
     shared = ("pool", "found")
+    _unrecorded = ("found",)
 
     def __init__(
         self,

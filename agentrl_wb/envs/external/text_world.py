@@ -55,7 +55,7 @@ class TextWorld(Env):
     """
 
     instructions = "You are playing a text adventure. Reply with one command."
-    shared = ("cache",)
+    _unrecorded = ("cache",)
     game: Any = None
 
     def __init__(
