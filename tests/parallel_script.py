@@ -1,5 +1,6 @@
 """An ordinary script, which knows nothing of ranks: `python parallel_script.py MODEL DIR CASE...`."""
 
+import json
 import os
 import random
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import torch
 from experiment import Novelty
 from helpers import Chat
+from replaying import recording
 
 import agentrl_wb as wb
 
@@ -128,19 +130,25 @@ def outcome(policy, folder, case):
     usual = {"env": wb.envs.Courier(2), "tasks_per_step": 3, "group_size": 4, "eval_tasks": 3, "eval_every": 1}
     options = usual | {"lr": 1e-3, "sampling": SHORT, "dir": folder / "run"}
     wb.Trainer(policy, **options | CASES[case](folder)).fit(1, progress=False)
-    (trainer := wb.Trainer(policy, **options | CASES[case](folder))).fit(3, progress=False)
+    trainer = wb.Trainer(policy, **options | CASES[case](folder))
+    trainer.fit(3, progress=False)
     return trainer.policy.version
 
 
 def main(model, root, *cases):
+    """For each case, write this rank's outcome or error, and the tokens that it drew."""
     policy = wb.Policy(model, dtype="float32", device="cpu")
+    rank = os.environ["RANK"]
     for case in cases:
-        (folder := Path(root) / case).mkdir(parents=True, exist_ok=True)
-        try:
-            found = outcome(policy, folder, case)
-        except Exception as error:
-            found = f"{type(error).__name__}: {error}"
-        (folder / f"rank-{os.environ.get('RANK', 0)}.txt").write_text(found)
+        folder = Path(root) / case
+        folder.mkdir(parents=True, exist_ok=True)
+        with recording(policy) as draws:
+            try:
+                result = outcome(policy, folder, case)
+            except Exception as error:
+                result = f"{type(error).__name__}: {error}"
+        (folder / f"rank-{rank}.txt").write_text(result)
+        (folder / f"draws-{rank}.json").write_text(json.dumps(draws))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from helpers import Chat, Guess
+from replaying import recording, replaying
 
 import agentrl_wb as wb
 from agentrl_wb.analysis.diagnosis import diagnose
@@ -27,10 +28,12 @@ def test_the_information_proxies_match_the_reference(case):
         assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-6, rel=1e-6)
 
 
-def test_the_proxies_are_logged_and_change_no_update(train, tmp_path):
+def test_the_proxies_are_logged_and_change_no_update(policy, train, tmp_path):
     options = {"env": Chat(1), "sampling": wb.Sampling(max_new_tokens=3)}
-    watched = train(**options, transforms=[wb.diagnostics.MutualInformation(every=2)]).fit(3, progress=False)
-    plain = train(**options, dir=tmp_path / "plain").fit(3, progress=False)
+    with recording(policy) as draws:
+        watched = train(**options, transforms=[wb.diagnostics.MutualInformation(every=2)]).fit(3, progress=False)
+    with replaying(policy, draws):
+        plain = train(**options, dir=tmp_path / "plain").fit(3, progress=False)
     assert watched.metrics["mi/mi_estimate"].notna().tolist() == [True, False, True]
     assert watched.metrics["grad_norm"].tolist() == pytest.approx(plain.metrics["grad_norm"].tolist(), rel=1e-4)
 

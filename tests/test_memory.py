@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import Chat, sampled_logprobs, tiny, tiny_model
+from replaying import recording, replaying
 from typer.testing import CliRunner
 
 import agentrl_wb as wb
@@ -10,7 +11,7 @@ from agentrl_wb.cli import app
 from agentrl_wb.models.local.tree_cache import TreeCache
 from agentrl_wb.models.weights import estimate
 
-SAMPLING = wb.Sampling(0.15, max_new_tokens=4)  # among thousands of likely ids, rounding would move a draw
+SAMPLING = wb.Sampling(0.15, max_new_tokens=4)
 
 
 def cramped(folder, tokens=10**6, rows=10**6, training=(False, True)):
@@ -29,8 +30,12 @@ def cramped(folder, tokens=10**6, rows=10**6, training=(False, True)):
 @pytest.mark.parametrize("limits", [{"tokens": 130, "training": [True]}, {"tokens": 130}, {"rows": 2}], ids=str)
 def test_a_run_that_runs_out_of_memory_gets_the_same_result(train, tmp_path, caplog, architecture, limits):
     folder, options = tiny_model(architecture), {"sampling": SAMPLING, "losses": [wb.losses.Clipped(), wb.losses.KL()]}
-    free = train(Chat(), wb.Policy(folder, dtype="float32"), dir=tmp_path / "free", **options).fit(1)
-    tight = train(Chat(), policy := cramped(folder, **limits), **options).fit(1)
+    roomy = wb.Policy(folder, dtype="float32")
+    with recording(roomy) as draws:
+        free = train(Chat(), roomy, dir=tmp_path / "free", **options).fit(1)
+    policy = cramped(folder, **limits)
+    with replaying(policy, draws):
+        tight = train(Chat(), policy, **options).fit(1)
     assert "Out of memory. Trying again" in caplog.text and (policy.pass_tokens < 2048 or "rows" in limits)
     assert policy.budget.replies > 1000  # the next rollout starts in full
     assert sampled_logprobs(tight.rollouts()) == pytest.approx(sampled_logprobs(free.rollouts()), abs=1e-4)
@@ -46,9 +51,10 @@ def test_a_half_finished_backward_pass_is_not_counted_twice(train, tmp_path):
             return super().per_token(tokens)
 
     passes, policy = [], wb.Policy(tiny("llama"), dtype="float32", pass_tokens=64)
-    retried, plain = (
-        train(Chat(), policy, sampling=SAMPLING, losses=[Greedy()], dir=tmp_path / n).fit(1) for n in "ab"
-    )
+    with recording(policy) as draws:
+        retried = train(Chat(), policy, sampling=SAMPLING, losses=[Greedy()], dir=tmp_path / "retried").fit(1)
+    with replaying(policy, draws):
+        plain = train(Chat(), policy, sampling=SAMPLING, losses=[Greedy()]).fit(1)
     assert retried.metrics["grad_norm"][0] == pytest.approx(plain.metrics["grad_norm"][0], rel=1e-4)
 
 

@@ -1,5 +1,6 @@
-"""Two real processes on gloo, against one."""
+"""Two real processes on gloo, against one that replays the tokens that they drew."""
 
+import json
 import os
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import parallel_script
 import pytest
 import torch
 from helpers import tiny, without_time
+from replaying import replaying
 from safetensors.torch import load_file
 
 import agentrl_wb as wb
@@ -45,10 +47,31 @@ def said(folder):
     return [(folder / f"rank-{rank}.txt").read_text() for rank in (0, 1)]
 
 
-def assert_same_updates(two, case, tmp_path):
-    parallel_script.main(tiny("llama"), tmp_path, case)
+def draws_by_rank(folder):
+    return [json.loads((folder / f"draws-{rank}.json").read_text()) for rank in (0, 1)]
+
+
+def played(run):
+    """The task, seed and tokens of every saved episode, in training and in evaluation."""
+    return {
+        path.name: [
+            (episode.task, episode.seed, episode.status, [call.token_ids for call in episode.calls])
+            for episode in wb.Rollouts.load(path).episodes
+        ]
+        for path in run.dir.glob("episodes/*.jsonl")
+    }
+
+
+def assert_same_updates(policy, two, case, tmp_path):
+    leader_draws, follower_draws = draws_by_rank(two / case)
+    (tmp_path / case).mkdir()
+    with replaying(policy, leader_draws + follower_draws):
+        parallel_script.outcome(policy, tmp_path / case, case)
     ours, theirs = (wb.Run(folder / case / "run") for folder in (two, tmp_path))
     assert said(two / case) == [ours.policy().version] * 2
+    assert played(ours) == played(theirs)
+    if case != "imitation":
+        assert leader_draws and follower_draws and len(played(ours)) >= 3
     assert ours.step >= 2 and ours.metrics["grad_norm"].max() > 0.01
     pd.testing.assert_frame_equal(without_time(ours), without_time(theirs), rtol=1e-3, atol=2e-5, check_like=True)
     # Adam's moments are linear in the gradients. The weights are not, where a gradient is nearly 0.
@@ -59,8 +82,8 @@ def assert_same_updates(two, case, tmp_path):
 
 
 @pytest.mark.parametrize("case", EQUAL)
-def test_two_ranks_make_the_updates_of_one(two, case, tmp_path):
-    assert_same_updates(two, case, tmp_path)
+def test_two_ranks_make_the_updates_of_one(policy, two, case, tmp_path):
+    assert_same_updates(policy, two, case, tmp_path)
     if case == "idle-rank":
         assert wb.Run(two / case / "run").metrics["excluded"].min() >= 4
     if case == "skills":
@@ -74,6 +97,6 @@ def test_every_rank_hears_why_a_run_cannot_go_on(two, case):
     assert all(REFUSED[case] in text for text in said(two / case))
 
 
-def test_accelerate_launches_the_same_script(tmp_path):
+def test_accelerate_launches_the_same_script(policy, tmp_path):
     launcher = "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {}"
-    assert_same_updates(launch(launcher, tmp_path / "two", "idle-rank"), "idle-rank", tmp_path)
+    assert_same_updates(policy, launch(launcher, tmp_path / "two", "idle-rank"), "idle-rank", tmp_path)

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from helpers import SMOL, Chat, Guess, flat, own_logprobs, perturbed, sampled_logprobs, tiny
+from replaying import recording, replaying
 from safetensors.torch import load_file, save_file
 from scipy import stats
 
@@ -66,8 +67,9 @@ def test_greedy_is_for_evaluation_only(policy, train):
     with pytest.raises(wb.UsageError, match="temperature"):
         train(sampling=wb.Sampling(temperature=0))
     call = wb.evaluate(policy, Chat(1), 1, sampling=wb.Sampling(0, 5)).rollouts.episodes[0].calls[0]
-    own = policy.model.generate(torch.tensor([call.prompt_ids]), max_new_tokens=5, do_sample=False)
-    assert call.prompt_ids + call.token_ids == own[0].tolist()
+    logits = policy.model(torch.tensor([call.prompt_ids + call.token_ids])).logits[0, len(call.prompt_ids) - 1 : -1]
+    assert len(call.token_ids) == 5
+    torch.testing.assert_close(logits[range(5), call.token_ids], logits.max(-1).values)  # rounding decides a tie
     with pytest.raises(TypeError, match="top_p"):
         wb.Sampling(top_p=0.8)
 
@@ -96,8 +98,10 @@ def test_gradient_checkpointing_changes_nothing(train, tmp_path):
     assert twin.model.is_gradient_checkpointing and not plain.model.is_gradient_checkpointing
     assert twin.ask(["Hi"], sampling=wb.Sampling(0, 20)) == perturbed(plain).ask(["Hi"], sampling=wb.Sampling(0, 20))
     assert twin.model.training
-    norms = [train(policy=p, dir=tmp_path / str(id(p))).fit(2).metrics["grad_norm"].tolist() for p in (plain, saving)]
-    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+    with recording(plain) as draws:
+        expected = train(policy=plain, dir=tmp_path / "plain").fit(2).metrics["grad_norm"].tolist()
+    with replaying(saving, draws):
+        assert train(policy=saving).fit(2).metrics["grad_norm"].tolist() == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from helpers import Chat, flat, gradient, mixed_rollouts, own_logprobs, perturbed, sampled_logprobs, tiny_model
+from replaying import recording, replaying
 
 import agentrl_wb as wb
 from agentrl_wb.models.local.head import Head
@@ -52,7 +53,10 @@ def test_tree_and_rows_give_the_same_samples_and_gradients(architecture):
     tree, rows = perturbed(load(architecture)), perturbed(load(architecture, packing="rows"))
     assert tree.paths.tree and not rows.paths.tree
     rollouts = mixed_rollouts(tree)[2]
-    chosen = wb.rollout(rows, wb.envs.Courier(), 2, 3)
+    with recording(tree) as draws:
+        wb.rollout(tree, wb.envs.Courier(), 2, 3)
+    with replaying(rows, draws):
+        chosen = wb.rollout(rows, wb.envs.Courier(), 2, 3)
     assert [e.actions for e in chosen.episodes] == [e.actions for e in rollouts[:2].episodes]
     assert flat(tree.logprobs(rollouts)) == pytest.approx(flat(rows.logprobs(rollouts)), abs=1e-4)
     expected = gradient(rows, rollouts)

@@ -1,0 +1,59 @@
+"""Record the tokens that a policy draws, and make a second run take the same ones.
+
+Two ways to compute the same logits differ by rounding, and a draw that falls near the border between two tokens may
+then pick either. Which draws do so depends on the CPU. So a test that compares two ways samples only once.
+"""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+
+import agentrl_wb as wb
+
+
+def place_of(uniform):
+    """A name for one decision in any order of batching, since its uniform draw comes from the seed of its call."""
+    return f"step {wb.current().step}, evaluating {wb.current().evaluating}, draw {uniform!r}"
+
+
+@contextmanager
+def recording(policy):
+    """Gives a list that fills with `(place, token, log-prob)`, for `policy` and all adapters on its base."""
+    head = policy.base.head
+    sample = head.sample
+    draws = []
+
+    def sample_and_record(hidden, allowed, temperatures, uniforms):
+        picks = sample(hidden, allowed, temperatures, uniforms)
+        for uniform, (token, logprob, _) in zip(uniforms, picks, strict=True):
+            draws.append((place_of(uniform), token, logprob))
+        return picks
+
+    with patch.object(head, "sample", sample_and_record):
+        yield draws
+
+
+@contextmanager
+def replaying(policy, draws):
+    """`policy` takes the tokens in `draws`, also when it is greedy, and computes its own log-probs for them.
+
+    The block fails unless it uses exactly the recorded seeds, and gives each token its recorded log-prob.
+    """
+    head = policy.base.head
+    recorded = {place: (token, logprob) for place, token, logprob in draws}
+    assert len(recorded) == len(draws), "The recorded run made a call twice."
+    used = set()
+
+    def take_recorded(hidden, allowed, temperatures, uniforms):
+        places = [place_of(uniform) for uniform in uniforms]
+        assert set(places) <= recorded.keys(), "A call has a seed that the recorded run did not use."
+        used.update(places)
+        tokens, expected = zip(*(recorded[place] for place in places), strict=True)
+        logprobs, entropies = head.score(hidden, allowed, [value or 1.0 for value in temperatures], tokens)
+        assert logprobs.tolist() == pytest.approx(expected, abs=1e-4)
+        return list(zip(tokens, logprobs.tolist(), entropies.tolist(), strict=True))
+
+    with patch.object(head, "sample", take_recorded):
+        yield
+    assert used == recorded.keys(), "The recorded run made calls that this one did not."
