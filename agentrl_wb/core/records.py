@@ -10,15 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from .html import episodes_html
+from .text import Message, Observation, printable_repr
 
 # %% auto #0
-__all__ = ['Message', 'Observation', 'Status', 'Task', 'Step', 'Call', 'Turn', 'Episode', 'Group']
+__all__ = ['Status', 'Task', 'Step', 'Call', 'Turn', 'Episode', 'Group']
 
 # %% ../../nbs/core/00_records.ipynb #703f57f8
-Message: TypeAlias = dict[str, Any]
-Observation: TypeAlias = str | list[Message]
-
-
+@printable_repr
 @dataclass
 class Task:
     """One problem. An environment draws its randomness from `seed`; `data` is a row of the user's own."""
@@ -32,6 +30,7 @@ class Task:
             self.id = str(self.seed)
 
 
+@printable_repr
 @dataclass
 class Step:
     """What `Env.reset` and `Env.step` return.
@@ -80,7 +79,8 @@ class Call:
     rewards: dict[str, float] = field(default_factory=dict)
     pieces: list[str] = field(default_factory=list, repr=False)
 
-
+# %% ../../nbs/core/00_records.ipynb #3e857d5c
+@printable_repr
 @dataclass
 class Turn:
     """One action and what came of it. `rewards` holds weighted values by name; `env_reward` is unweighted.
@@ -112,6 +112,7 @@ class Turn:
 Status: TypeAlias = Literal["done", "truncated", "overflow", "error", "timeout"]
 
 
+@printable_repr
 @dataclass
 class Episode:
     """One attempt at a task. `error` holds the traceback or the reason; `unscored` names rewards with no value.
@@ -157,7 +158,7 @@ class Episode:
     def _repr_html_(self) -> str:
         return episodes_html([self], opened=1)
 
-
+# %% ../../nbs/core/00_records.ipynb #a26d803a
 @dataclass
 class Group:
     """The episodes of one task, which estimators compare with each other."""

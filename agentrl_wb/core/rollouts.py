@@ -5,41 +5,28 @@
 # %% ../../nbs/core/08_rollouts.ipynb #b5193ac7
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from importlib import resources
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, overload
 
 from .advantages import Estimator, estimate
+from .copies import filter_groups, visible_group
 from .from_dict import groups_from_dict
 from .from_messages import groups_from_messages
 from .html import episodes_html
-from .records import Episode, Group, Turn
-from .scoring import Reward, add_reward, check_rewards, clear_shaping
-from .storage import load_groups, save_groups
-from .util.errors import check_name
+from .records import Episode, Group
+from .scoring import Reward
+from .shaping import score_groups
+from .storage import example_groups, load_groups, save_groups
+from .turn_table import turn_rows
 from .util.files import PathLike
+from .util.garbage import collection_paused
 from .util.schedules import Coefficient, value_at
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_Record = TypeVar("_Record")
-
 # %% auto #0
 __all__ = ['Rollouts']
-
-# %% ../../nbs/core/08_rollouts.ipynb #61f8613e
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 # %% ../../nbs/core/08_rollouts.ipynb #e087c491
 class Rollouts(Sequence[Group]):
@@ -68,42 +55,32 @@ class Rollouts(Sequence[Group]):
 
     def filter(self, keep: Callable[[Episode], object]) -> Rollouts:
         """The episodes for which `keep` is true. Groups that end up empty are dropped."""
-        groups = (Group([episode for episode in group.episodes if keep(episode)]) for group in self.groups)
-        return Rollouts(group for group in groups if group.episodes)
+        return Rollouts(filter_groups(self.groups, keep))
 
-    @_no_collection()
+    @collection_paused()
     def visible(self) -> Rollouts:
         """A copy for user code: it has no hidden reward, and its rewards can be edited without changing these."""
-        return Rollouts(Group([_visible(episode) for episode in group.episodes]) for group in self.groups)
+        return Rollouts(map(visible_group, self.groups))
 
-    @_no_collection()
+    @collection_paused()
     def score(self, *rewards: Reward, env_weight: Coefficient = 1.0, step: int = 0) -> Rollouts:
         """New rollouts with the environment's reward plus `rewards`, in place of any earlier shaping.
 
         Failed episodes are not shown to the rewards. Weights that are schedules are read at `step`.
         """
         weight = value_at(env_weight, step, "env_weight")
-        scored = self.visible()
-        for episode in scored.episodes:
-            clear_shaping(episode, weight)
-        for reward in check_rewards(rewards):
-            if batch := scored.filter(lambda episode: not episode.failed):
-                add_reward(reward, batch, step)
-        for old, new in zip(self.episodes, scored.episodes, strict=True):
-            for old_turn, new_turn in zip(old.turns, new.turns, strict=True):
-                new_turn.hidden_reward = old_turn.hidden_reward
-        return scored
+        return Rollouts(score_groups(self.groups, rewards, weight, step, make_batch=Rollouts))
 
-    @_no_collection()
+    @collection_paused()
     def advantages(self, estimator: Estimator, per: str = "turn") -> list[list[list[Any]]]:
         """Floats nested `[group][episode][turn]`. `per="call"` goes one deeper, and `per="token"` two."""
-        return estimate(estimator, self, per)
+        return estimate(estimator, self.groups, per, make_batch=type(self))
 
     def to_frame(self) -> pd.DataFrame:
         """A table with one row for each turn."""
         import pandas as pd
 
-        return pd.DataFrame(_rows(self))
+        return pd.DataFrame(turn_rows(self.groups))
 
     def save(self, path: PathLike) -> None:
         """Write versioned JSON lines. Objects that are not plain data, in `info` say, are saved as their `repr`."""
@@ -117,11 +94,7 @@ class Rollouts(Sequence[Group]):
     @classmethod
     def example(cls, name: str = "courier") -> Rollouts:
         """Episodes that SmolLM2-135M-Instruct played, untrained, in the built-in environment called `name`."""
-        folder = resources.files("agentrl_wb") / "data"
-        files = {file.name.removesuffix(".jsonl"): file for file in folder.iterdir() if file.is_file()}
-        check_name("example", name, files)
-        with resources.as_file(files[name]) as path:
-            return cls.load(path)
+        return cls(example_groups(name))
 
     @classmethod
     def from_dict(cls, data: Any) -> Rollouts:
@@ -146,39 +119,9 @@ class Rollouts(Sequence[Group]):
 
     def __repr__(self) -> str:
         episodes = self.episodes
-        valid = [episode for episode in episodes if episode.valid]
-        successes, lost = sum(episode.success is True for episode in valid), len(episodes) - len(valid)
-        return f"Rollouts(groups={len(self)}, episodes={len(episodes)}, successes={successes}, left_out={lost})"
+        successes = sum(episode.valid and episode.success is True for episode in episodes)
+        left_out = sum(not episode.valid for episode in episodes)
+        return f"Rollouts(groups={len(self)}, episodes={len(episodes)}, successes={successes}, left_out={left_out})"
 
     def _repr_html_(self) -> str:
         return episodes_html(self.episodes, title=repr(self), opened=1)
-
-# %% ../../nbs/core/08_rollouts.ipynb #aa6520bc
-def _with(record: _Record, **changes: Any) -> _Record:
-    """Like `dataclasses.replace`, and several times faster: a slider copies every turn each time it moves."""
-    twin = object.__new__(type(record))
-    twin.__dict__ = record.__dict__ | changes
-    return twin
-
-
-def _visible(episode: Episode) -> Episode:
-    def turn(old: Turn) -> Turn:
-        calls = [_with(call, rewards=dict(call.rewards)) for call in old.calls]
-        return _with(old, rewards=dict(old.rewards), calls=calls, hidden_reward=None)
-
-    return _with(episode, turns=[turn(old) for old in episode.turns], unscored=list(episode.unscored))
-
-
-def _rows(rollouts: Rollouts) -> Iterator[dict[str, Any]]:
-    for g, group in enumerate(rollouts):
-        for e, episode in enumerate(group.episodes):
-            for turn in episode.turns:
-                yield {
-                    "group": g,
-                    "episode": e,
-                    "turn": turn.index,
-                    "task": episode.task.id,
-                    **{name: getattr(turn, name) for name in ("observation", "state", "action", "reward")},
-                    **{f"reward/{name}": value for name, value in turn.rewards.items()},
-                    **{name: getattr(episode, name) for name in ("success", "status", "valid")},
-                }

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['log', 'WorkbenchError', 'UsageError', 'FormatError', 'RolloutError', 'SamplerError', 'DiskFull', 'ContextOverflow',
-           'check_name', 'check_count', 'check_range', 'extra', 'check_group_size']
+           'check_name', 'check_count', 'check_range', 'check_group_size', 'extra']
 
 # %% ../../../nbs/core/util/00_errors.ipynb #9d100065
 import difflib
@@ -15,9 +15,14 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
+from .terminal import printable
+
 # %% ../../../nbs/core/util/00_errors.ipynb #fbc5abde
 class WorkbenchError(Exception):
     """Base class of the errors that the workbench raises on purpose."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class UsageError(WorkbenchError, ValueError):
@@ -47,19 +52,31 @@ class DiskFull(WorkbenchError, OSError):
 class ContextOverflow(WorkbenchError):
     """A prompt leaves no room for a reply."""
 
-# %% ../../../nbs/core/util/00_errors.ipynb #5bae7835
-log = logging.getLogger("agentrl_wb")
+# %% ../../../nbs/core/util/00_errors.ipynb #f034c2bd
+def _escape_record(record: logging.LogRecord) -> bool:
+    """Make the message and the traceback of a log record printable. No record is dropped."""
+    message = record.getMessage()
+    if printable(message) != message:
+        record.msg = printable(message)
+        record.args = ()
+    if record.exc_info:
+        record.exc_text = printable(logging.Formatter().formatException(record.exc_info))
+    return True
 
-# %% ../../../nbs/core/util/00_errors.ipynb #7d9265af
+
+log = logging.getLogger("agentrl_wb")
+log.addFilter(_escape_record)
+
+# %% ../../../nbs/core/util/00_errors.ipynb #d36bbc4d
 def check_name(kind: str, name: str, known: Iterable[str]) -> None:
     """Refuse a `name` that is not in `known`, suggesting the closest one."""
     names = sorted(known)
     if name not in names:
-        close = difflib.get_close_matches(str(name), names, n=1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
+        closest = difflib.get_close_matches(str(name), names, n=1)
+        hint = f" Did you mean {closest[0]!r}?" if closest else ""
         raise UsageError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")
 
-
+# %% ../../../nbs/core/util/00_errors.ipynb #7d9265af
 def check_count(name: str, value: object, least: int = 1) -> None:
     """Refuse anything but a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
@@ -68,18 +85,15 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 
 def check_range(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> None:
     """Refuse anything but a finite number from `low` to `high`."""
-    if not (isinstance(value, Real) and math.isfinite(value) and low <= float(value) <= high):
-        limits = f" from {low:g} to {high:g}" if high < math.inf else f" of at least {low:g}" if low > -math.inf else ""
-        raise UsageError(f"{name} must be a finite number{limits}, not {value!r}.")
-
-
-def extra(module: str, name: str) -> Any:
-    """Import a `module` that the extra called `name` brings."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        command = f'pip install ".[{name}]"'
-        raise UsageError(f"{error.name} is not installed. Run `{command}` in the folder of agentrl_wb.") from error
+    if isinstance(value, Real) and math.isfinite(value) and low <= float(value) <= high:
+        return
+    if high < math.inf:
+        limits = f" from {low:g} to {high:g}"
+    elif low > -math.inf:
+        limits = f" of at least {low:g}"
+    else:
+        limits = ""
+    raise UsageError(f"{name} must be a finite number{limits}, not {value!r}.")
 
 
 def check_group_size(size: int) -> None:
@@ -87,3 +101,12 @@ def check_group_size(size: int) -> None:
     if size == 1:
         raise UsageError("A group size of 1 leaves an episode nothing to be compared with. Use 2 or more; 8 is usual.")
     check_count("group_size", size, least=2)
+
+# %% ../../../nbs/core/util/00_errors.ipynb #751d1ece
+def extra(module: str, name: str) -> Any:
+    """Import a `module` that the extra called `name` brings."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        command = f'pip install ".[{name}]"'
+        raise UsageError(f"{error.name} is not installed. Run `{command}` in the folder of agentrl_wb.") from error
