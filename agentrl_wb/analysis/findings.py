@@ -15,8 +15,8 @@ from ..core.env import Env
 from ..core.html import episodes_html, render
 from ..core.records import Episode
 from ..core.scoring import Reward, check_rewards
-from ..core.text import printable
 from ..core.util.errors import UsageError
+from ..core.util.terminal import printable
 from ..core.util.watchdog import Watchdog
 from ..sampling.collect import EpisodeSpec
 

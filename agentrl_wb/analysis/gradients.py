@@ -13,6 +13,7 @@ import numpy as np
 
 from ..agents.chat import Agent
 from .game_tree import Inexact, Node, game_tree
+from .labels import Estimators, labelled
 from .returns import Scorer
 from ..core.advantages import Estimator
 from ..core.context import within
@@ -23,7 +24,6 @@ from ..core.sampler import Sampler, Sampling, check_sampler
 from ..core.scoring import Reward, check_rewards
 from ..core.util.errors import UsageError, check_count, check_group_size
 from ..credit.hooks import bind_estimator
-from ..credit.labels import Estimators, labelled
 from ..sampling.collect import EpisodeSpec
 from ..sampling.tasks import Tasks, drawn_tasks
 

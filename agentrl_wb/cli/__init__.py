@@ -11,7 +11,7 @@ import sys
 import typer
 
 from . import doctor, play, training
-from ..core.text import printable
+from .output import echo, print_traceback
 from ..core.util.errors import WorkbenchError
 
 # %% ../../nbs/cli/index.ipynb #65ab883f
@@ -33,5 +33,8 @@ def main(args: list[str] | None = None) -> None:
     try:
         app(args, prog_name="agentrl-wb")
     except (WorkbenchError, OSError) as error:
-        typer.echo(printable(f"Error: {error}"), err=True)
+        echo(f"Error: {error}", err=True)
         sys.exit(1)
+    except Exception:
+        sys.excepthook = print_traceback  # only now, since typer installs a hook of its own when it starts
+        raise

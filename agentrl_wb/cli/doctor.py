@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from . import options
+from .output import echo
 from ..core.sampler import Sampling
 from ..core.util.errors import UsageError, WorkbenchError, check_count
 from ..envs import Courier
@@ -60,7 +61,7 @@ def _sampling_gap(policy: Policy) -> float:
 
 # %% ../../nbs/cli/03_doctor.ipynb #37c1f445
 def _say(topic: str, *lines: str) -> None:
-    typer.echo(f"{topic:10}" + f"\n{'':10}".join(lines))
+    echo(f"{topic:10}" + f"\n{'':10}".join(lines))
 
 
 def _check_memory(model: str, setup: Setup, second_copy: bool, context: int | None) -> None:
@@ -121,4 +122,4 @@ def doctor(
     _say("sampling", f"{gap:.1g} nats from the trainer's log-probs, on average")
     if not gap <= TOLERANCE[torch.bfloat16 if policy.link else policy.model.dtype]:
         raise WorkbenchError("The sampler and the trainer disagree on this model. Try --dtype float32.")
-    typer.echo("Ready to train.")
+    echo("Ready to train.")

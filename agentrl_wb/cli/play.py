@@ -12,9 +12,10 @@ from typing import Annotated
 import typer
 
 from . import options
+from .output import echo
 from ..core.records import Call
 from ..core.sampler import Request, Sampler
-from ..core.text import observation_text, outcome, printable
+from ..core.text import observation_text, outcome
 from ..sampling.collect import rollout
 
 # %% ../../nbs/cli/02_play.ipynb #8871ff1a
@@ -27,19 +28,19 @@ class Person(Sampler):
     def reply(self, request: Request) -> Call:
         ask = request.ask
         if ask.tools and not self.shown:
-            typer.echo(f"[tools] {json.dumps(ask.tools)}")
-        typer.echo(observation_text(ask.messages[self.shown :]))
+            echo(f"[tools] {json.dumps(ask.tools)}")
+        echo(observation_text(ask.messages[self.shown :]))
         self.shown = len(ask.messages) + 1  # the reply about to be typed needs no repeating
         labels = {f"#{number}": choice for number, choice in enumerate(ask.choices or (), 1)}
         if labels:
-            typer.echo(printable("\n".join(f"  {label}  {choice}" for label, choice in labels.items())))
+            echo("\n".join(f"  {label}  {choice}" for label, choice in labels.items()))
         while True:
             text = typer.prompt("", prompt_suffix="> ", default="", show_default=False)
             if not ask.choices or text in ask.choices:
                 return request.answered(self.name, text)
             if choice := labels.get(f"#{text.strip().removeprefix('#')}"):
                 return request.answered(self.name, choice)
-            typer.echo(f"Type one of the choices, or a number from #1 to #{len(labels)}.")
+            echo(f"Type one of the choices, or a number from #1 to #{len(labels)}.")
 
 
 def play(
@@ -49,4 +50,4 @@ def play(
 ) -> None:
     """Play one episode by hand."""
     episode = rollout(Person(), options.load_env(env, env_arg), tasks=1, group_size=1, seed=seed).episodes[0]
-    typer.echo(f"{observation_text(episode.turns[-1].next_observation)}\n{outcome(episode)}")
+    echo(f"{observation_text(episode.turns[-1].next_observation)}\n{outcome(episode)}")

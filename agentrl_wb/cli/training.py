@@ -14,6 +14,7 @@ import typer
 
 from ..analysis.evaluation import Evaluation, evaluate
 from . import options
+from .output import echo
 from ..core.sampler import Sampling
 from ..core.text import episode_text
 from ..core.util.errors import UsageError, check_count, check_group_size, log
@@ -60,7 +61,7 @@ def train(
     policy = Policy(
         model, adapter=adapter, dtype=dtype, device=device, backend=backend, sampler=sampler, load_in_4bit=load_in_4bit
     )
-    typer.echo(f"{policy}\nTraining on {env}, in {dir}")
+    echo(f"{policy}\nTraining on {env}, in {dir}")
     trainer = Trainer(
         policy,
         world,
@@ -91,13 +92,13 @@ def train(
         after = Evaluation(run.rollouts(held_out=True))
         if 0 in folder.steps_with("eval"):
             caveat = " (under the run's earlier settings)" if changes else ""
-            typer.echo(f"\nHeld out, before: {Evaluation(run.rollouts(0, held_out=True))}{caveat}")
-        typer.echo(f"Held out, after:  {after}")
+            echo(f"\nHeld out, before: {Evaluation(run.rollouts(0, held_out=True))}{caveat}")
+        echo(f"Held out, after:  {after}")
         sample = after.rollouts.episodes[0]
-    typer.echo(f"\nSample episode (task {sample.task.id}):\n{episode_text(sample)}\n")
+    echo(f"\nSample episode (task {sample.task.id}):\n{episode_text(sample)}\n")
     if faults := run.diagnose():
-        typer.echo(f"{faults}\n")
-    typer.echo(f"Adapter: {run.dir / 'adapter'}\nReport:  {run.report()}")
+        echo(f"{faults}\n")
+    echo(f"Adapter: {run.dir / 'adapter'}\nReport:  {run.report()}")
 
 # %% ../../nbs/cli/01_training.ipynb #1cea636c
 def evaluate_model(
@@ -143,7 +144,7 @@ def evaluate_model(
 
         policy = Policy(chosen.pop("model", options.DEFAULT_MODEL), adapter=adapter, **chosen)
     result = evaluate(policy, world, tasks, split=split, seed=seed, sampling=sampling, workers=workers)
-    typer.echo(f"{policy}: {result}")
+    echo(f"{policy}: {result}")
 
 
 def report(
@@ -151,7 +152,7 @@ def report(
     out: Annotated[Path | None, typer.Option(help="Where to write it. Default: report.html in the run.")] = None,
 ) -> None:
     """Write a run's HTML report, and print its path."""
-    typer.echo(Run(dir).report(out))
+    echo(Run(dir).report(out))
 
 
 def export(
@@ -163,4 +164,4 @@ def export(
     model: Annotated[str | None, typer.Option(help="The base model. Default: the run's.")] = None,
 ) -> None:
     """Write a run's policy for use elsewhere, and print its path."""
-    typer.echo(Run(dir).export(out, "best" if best else None, merge=merge, dtype=dtype, model=model))
+    echo(Run(dir).export(out, "best" if best else None, merge=merge, dtype=dtype, model=model))

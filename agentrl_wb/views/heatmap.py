@@ -12,13 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.figure import Figure
 
+from ..analysis.labels import Estimators, labelled
 from ..analysis.truth import TrueCredit
 from ..core.html import render
 from ..core.records import Episode, Group
 from ..core.rollouts import Rollouts
-from ..core.text import printable
 from ..core.util.errors import UsageError
-from ..credit.labels import Estimators, labelled
+from ..core.util.terminal import printable
 from ..credit.statistics import Table
 from .conversation import conversation
 from .style import SIGNED, largest, new_figure, plain_text, shortened, signed, tint

@@ -12,8 +12,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ..core.html import render
-from ..core.text import printable
 from ..core.util.errors import UsageError
+from ..core.util.terminal import printable
 from .style import SIGNED, new_figure, plain_text, tint
 from .view import View
 

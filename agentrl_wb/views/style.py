@@ -17,7 +17,7 @@ from matplotlib import rc_context
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
-from ..core.text import printable
+from ..core.util.terminal import printable
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 SIGNED = LinearSegmentedColormap.from_list("signed", ["#e28f4d", "#ffffff", "#4d9cc9"])
