@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import experiment
 import pandas as pd
@@ -72,6 +73,9 @@ def test_kill_9_before_every_file_operation(unbroken, tmp_path):
                 )
 
             os.replace, os.rename, os.rmdir = deadly(os.replace), deadly(os.rename), deadly(os.rmdir)
+            unlink, deadly_unlink = Path.unlink, deadly(Path.unlink)
+            Path.unlink = lambda path, **k: (deadly_unlink if path.exists() else unlink)(path, **k)
+            Path.touch = deadly(Path.touch)
             trainer.fit(4, progress=False)
 
         (child := in_child(die)).join()
@@ -146,7 +150,13 @@ def test_a_damaged_checkpoint_says_how_to_go_on(unbroken, tmp_path):
     with pytest.raises(wb.FormatError, match=r"step-000003 is damaged.*Delete it"):
         trainer.fit(STEPS)
     shutil.rmtree(tmp_path / "checkpoints/step-000003")
-    assert_same(trainer.fit(STEPS), unbroken)
+    third_row = (tmp_path / "metrics.jsonl").read_text().splitlines(keepends=True)[-1]
+    run = trainer.fit(STEPS)
+    kept = tmp_path / "set-aside/1-from-step-3"
+    assert (kept / "metrics.jsonl").read_text() == third_row
+    assert wb.Rollouts.load(kept / "episodes/train-000003.jsonl") == unbroken.rollouts(3)
+    shutil.rmtree(tmp_path / "set-aside")
+    assert_same(run, unbroken)
 
 
 def test_a_stale_trainer_catches_up(unbroken, tmp_path):

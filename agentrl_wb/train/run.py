@@ -16,7 +16,7 @@ from ..core.rollouts import Rollouts
 from ..core.util.errors import FormatError, UsageError, check_name
 from ..core.util.files import PathLike, atomic, copy_files, write_text
 from ..core.util.launcher import leads
-from ..run_folder.reader import RunFolder
+from ..run_folder.record import RunRecord
 from ..stores import MemoryStore, SkillStore
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Run:
     """The run in the folder `dir`."""
 
     def __init__(self, dir: PathLike) -> None:
-        self._folder = RunFolder(dir)
+        self._folder = RunRecord(dir)
         self._folder.header()
         self.dir = self._folder.path
 

@@ -16,6 +16,7 @@ from ..core.html import render
 from ..core.records import Episode
 from ..core.rollouts import Rollouts
 from ..run_folder.reader import RunFolder
+from ..run_folder.record import RunRecord
 from .conversation import conversation
 from .curves import curves
 from .style import data_url
@@ -75,4 +76,4 @@ class Browser(View):
 
 def run(source: Any) -> View:
     """The curves of a `wb.Run`, or of the run in a folder, and the episodes of any step."""
-    return Browser(RunFolder(getattr(source, "dir", source)))
+    return Browser(RunRecord(getattr(source, "dir", source)))
