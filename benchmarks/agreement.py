@@ -43,8 +43,8 @@ def measure(name: str, model: str, folder: str) -> str:
     sampled = torch.tensor([x for episode in both.episodes for call in episode.calls for x in call.logprobs])
     scored, expected = logprobs(tree, both), gradient(rows, both)
     gaps = [
-        (scored - logprobs(rows, both)).abs().max() if tree.paths.tree else None,
-        (gradient(tree, both) - expected).norm() / expected.norm() if tree.paths.tree else None,
+        (scored - logprobs(rows, both)).abs().max() if tree.support.tree else None,
+        (gradient(tree, both) - expected).norm() / expected.norm() if tree.support.tree else None,
         (scored - sampled).abs().max(),
         (logprobs(tree, free) - peft_logprobs(str(run.dir / "adapter"), free)).abs().max(),
     ]

@@ -20,7 +20,7 @@ def measure(tokens: int, checkpointing: bool) -> None:
     with tempfile.TemporaryDirectory() as folder:
         wb.Trainer(policy, Writing(words=tokens - 30, turns=1), dir=folder, **options).fit(1, progress=False)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    estimate = sum(Estimate(MODEL, policy.base.setup).parts(tokens, checkpointing).values())
+    estimate = sum(Estimate(MODEL, policy.base.placement).parts(tokens, checkpointing).values())
     print(f"| {tokens:,} | {'on' if checkpointing else 'off'} | {estimate / 1e9:.1f} GB | {peak / 1e9:.1f} GB |")
 
 

@@ -15,7 +15,7 @@ import torch
 from helpers import SMOL, Chat, Guess, flat, perturbed, sampled_logprobs, tiny_model
 from safetensors.torch import load_file, save_file
 from scipy import stats
-from vllm_server import OPTIONS, VllmServer
+from vllm_server import OPTIONS, ServerProcess
 
 import agentrl_wb as wb
 from agentrl_wb.core.sampler import Request
@@ -39,7 +39,7 @@ LONGER = wb.Sampling(max_new_tokens=10)
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    yield (server := VllmServer(tmp_path_factory.mktemp("vllm") / "log"))
+    yield (server := ServerProcess(tmp_path_factory.mktemp("vllm") / "log"))
     server.kill()
 
 
@@ -54,7 +54,7 @@ def real(request, server):
         options["sampler"] = server.run(options["sampler"])
     policy = wb.Policy(SMOL, **options)
     assert policy.backend == ("unsloth" if request.param.endswith(("unsloth", "4bit", "auto")) else "transformers")
-    assert policy.base.setup.colocated == (request.param in ("cuda_auto", "cuda_4bit"))
+    assert policy.base.placement.colocated == (request.param in ("cuda_auto", "cuda_4bit"))
     return policy
 
 
@@ -71,7 +71,7 @@ def gap(policy, rollouts):
 
 def served_adapters(policy, server):
     if policy.sampler == "vllm":
-        return policy.link.engine.llm.llm_engine.list_loras()
+        return policy.engine.vllm.client.llm.llm_engine.list_loras()
     return {card["id"] for card in json.loads(server.get("/v1/models"))["data"] if card["parent"]}
 
 
@@ -134,18 +134,18 @@ def test_each_step_samples_from_the_weights_of_the_last(real, train, server):
         before = current
     assert run.metrics["logprob_gap"].max() < tolerance(real) and run.metrics["grad_norm"].min() > 0
     assert all(map(torch.equal, frozen, real.base.model.parameters()))
-    if real.link:
+    if real.engine.samples_elsewhere:
         assert run.metrics["importance/mean"].dropna().between(0.9, 1.1).all()
         assert not served_adapters(real, server)
     saved = run.policy()
     assert saved.base is real.base and saved.version == trainer.policy.version
-    if not real.base.setup.four_bit:
+    if not real.base.placement.four_bit:
         plain = run.policy(backend="transformers", sampler="local")
         assert gap(plain, wb.rollout(saved, Chat(turns=1), 1, 2, sampling=SHORT)) < tolerance(real)
 
 
 def test_an_adapter_that_loads_and_does_nothing_is_caught(real, monkeypatch):
-    if not real.link:
+    if not real.engine.samples_elsewhere:
         pytest.skip("there is no engine")
     save = probes.save_adapter
 
@@ -156,11 +156,11 @@ def test_an_adapter_that_loads_and_does_nothing_is_caught(real, monkeypatch):
 
     monkeypatch.setattr(probes, "save_adapter", with_other_keys)
     with pytest.raises(wb.WorkbenchError, match="does not apply adapters"):
-        real.link.probe.check_adapter(real.link.engine, real.lora)
+        real.engine.vllm.probe.check_adapter(real.engine.vllm.client, real.lora)
 
 
 def test_a_prompt_past_the_engines_context_ends_its_episode_only(real):
-    context = real.link.engine.context if real.link else real.base.context
+    context = real.engine.vllm.client.context if real.engine.samples_elsewhere else real.base.context
     (episode,) = wb.rollout(real, Chat(turns=2, answer="word " * context), 1, 1, sampling=SHORT).episodes
     assert (episode.status, len(episode.turns)) == ("overflow", 1)
 
@@ -168,7 +168,7 @@ def test_a_prompt_past_the_engines_context_ends_its_episode_only(real):
 def test_an_interrupt_leaves_no_request_behind(real, monkeypatch):
     if real.sampler != "vllm":
         pytest.skip("the engine is not in this process")
-    engine = real.link.engine.llm.llm_engine
+    engine = real.engine.vllm.client.llm.llm_engine
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(engine, "step", lambda: signal.default_int_handler(signal.SIGINT, None))
         perturbed(real).ask(["Hello"] * 3, sampling=SHORT)
@@ -221,7 +221,7 @@ def test_a_run_outlives_its_server(server, train, monkeypatch):
         return train(Saboteur(turns=2), policy, sampling=SHORT, lr=2e-3, tasks_per_step=1, if_exists="continue")
 
     plans = []
-    monkeypatch.setattr(vllm_clients.Server, "patience", 5.0)
+    monkeypatch.setattr(vllm_clients.VllmServer, "patience", 5.0)
     (first := trainer()).fit(1, progress=False)
     for plan, message in ((lambda: server.signal(signal.SIGSTOP), "did not answer"), (server.kill, "Is it running")):
         plans.append(plan)

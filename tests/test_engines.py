@@ -18,7 +18,7 @@ from mock_server import serving
 import agentrl_wb as wb
 from agentrl_wb.models.served import vllm_clients
 from agentrl_wb.models.weights import backends
-from agentrl_wb.models.weights.backends import Setup, choose
+from agentrl_wb.models.weights.backends import Placement, choose
 from agentrl_wb.train.learner import Learner
 
 SHORT = wb.Sampling(max_new_tokens=3)
@@ -69,8 +69,8 @@ class Imitation:
 def test_what_auto_takes(monkeypatch, device, installed, asked, expected):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(backends, "find_spec", installed.split().__contains__)
-    setup, sampler = choose(device, "bfloat16", **{"backend": "auto", "sampler": "auto"} | asked, four_bit=False)
-    assert (setup, sampler) == (Setup(device, "bfloat16", expected[0], colocated=expected[1]), expected[2])
+    placement, sampler = choose(device, "bfloat16", **{"backend": "auto", "sampler": "auto"} | asked, four_bit=False)
+    assert (placement, sampler) == (Placement(device, "bfloat16", expected[0], colocated=expected[1]), expected[2])
 
 
 @pytest.mark.parametrize("options", [{"backend": "unsloth"}, {"sampler": "vllm"}, {"load_in_4bit": True}])
@@ -119,7 +119,7 @@ def test_a_run_stops_for_a_frozen_or_replaced_server_and_resumes(train, monkeypa
         trainer = train(Guess(), wb.Policy(tiny("llama"), dtype="float32", sampler=server.url), tasks_per_step=1)
         trainer.fit(1)
         with monkeypatch.context() as patch, pytest.raises(wb.WorkbenchError, match="did not answer within"):
-            patch.setattr(vllm_clients.Server, "patience", 0.2)
+            patch.setattr(vllm_clients.VllmServer, "patience", 0.2)
             patch.setitem(imitation.faults, "delay", 2)
             trainer.fit(2)
         with monkeypatch.context() as patch, pytest.raises(wb.WorkbenchError, match="does not compute"):
@@ -130,7 +130,7 @@ def test_a_run_stops_for_a_frozen_or_replaced_server_and_resumes(train, monkeypa
     assert len(names) == len(set(names)) == 3 and list(imitation.models) == ["base"]
     assert run.metrics["step"].tolist() == [1, 2] and run.metrics["logprob_gap"].max() < 1e-4
     assert server.seen[0][2]["Authorization"] == "Bearer sk-secret" and server.url not in json.dumps(run.settings)
-    assert run.policy().link is None
+    assert not run.policy().engine.samples_elsewhere
 
 
 def test_raw_log_probs_are_recomputed(caplog):
@@ -153,7 +153,7 @@ def test_the_engines_gap_weights_the_gradient_and_is_not_clipped(policy, ratio, 
         return learner.backward(rollouts, advantages, 0), torch.cat([p.grad.flatten() for p in learner.parameters])
 
     _, exact = gradient()
-    learner.policy.link = object()
+    learner.policy.engine.samples_elsewhere = True
     for call in (episode.calls[0] for episode in rollouts.episodes):
         call.logprobs = (torch.tensor(call.logprobs) - torch.tensor(ratio).log()).tolist()
     metrics, found = gradient()

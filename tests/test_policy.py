@@ -165,7 +165,7 @@ def test_an_unknown_model(name):
 @pytest.mark.parametrize("dtype", ["float32", "auto"])
 def test_the_real_model_takes_a_step(train, dtype):
     policy = wb.Policy(SMOL, dtype=dtype)
-    assert policy.paths.tree
+    assert policy.support.tree
     assert "Paris" in policy.ask(["What is the capital of France?"], sampling=wb.Sampling(0, 12))[0].answer
     run = train(wb.envs.Courier(places=3), policy, lr=1e-3, tasks_per_step=1).fit(1)
     row = run.metrics.iloc[0]

@@ -39,8 +39,8 @@ def load(architecture, **options):
 @pytest.mark.parametrize("architecture", TREE + ROWS)
 def test_sampler_trainer_and_model_agree(architecture, caplog):
     policy = perturbed(load(architecture))
-    assert policy.paths.tree == (architecture in TREE)
-    assert policy.paths.lean == (architecture in ("llama", "qwen2", "qwen3"))
+    assert policy.support.tree == (architecture in TREE)
+    assert policy.support.fused == (architecture in ("llama", "qwen2", "qwen3"))
     assert ("uses plain rows" in caplog.text) == (architecture in ROWS)
     _, free, both = mixed_rollouts(policy)
     assert flat(policy.logprobs(both)) == pytest.approx(sampled_logprobs(both), abs=1e-4)
@@ -51,7 +51,7 @@ def test_sampler_trainer_and_model_agree(architecture, caplog):
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma", "gpt2"])
 def test_tree_and_rows_give_the_same_samples_and_gradients(architecture):
     tree, rows = perturbed(load(architecture)), perturbed(load(architecture, packing="rows"))
-    assert tree.paths.tree and not rows.paths.tree
+    assert tree.support.tree and not rows.support.tree
     rollouts = mixed_rollouts(tree)[2]
     with recording(tree) as draws:
         wb.rollout(tree, wb.envs.Courier(), 2, 3)
@@ -124,7 +124,7 @@ def test_a_forward_that_drops_the_mask_in_training_is_caught(monkeypatch, caplog
         return original(self, *args, attention_mask=None if self.training else attention_mask, **kwargs)
 
     monkeypatch.setattr(LlamaModel, "forward", forgetful)
-    assert not wb.Policy(tiny_model("llama"), dtype="float32").paths.tree
+    assert not wb.Policy(tiny_model("llama"), dtype="float32").support.tree
     assert "log-probs are off by" in caplog.text
 
 
@@ -163,7 +163,7 @@ def test_long_prompts_respect_the_budget(architecture, packing, limit):
         fed.clear()
         rollouts = wb.Rollouts([wb.Group([wb.Episode(turns=[wb.Turn(calls=calls)])])])
         assert flat(policy.logprobs(rollouts)) == pytest.approx(sampled_logprobs(rollouts), abs=1e-4)
-    assert max(fed) <= limit if policy.paths.lean else len(fed) == 4
+    assert max(fed) <= limit if policy.support.fused else len(fed) == 4
 
 
 def test_longrope_is_limited_to_the_context_where_positions_are_fixed():

@@ -16,7 +16,7 @@ OPTIONS = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 16, "max
 OPTIONS |= {"max_num_batched_tokens": 16 * 512}  # the CPU build crashes if it splits the prompt of a seeded request
 
 
-class VllmServer:
+class ServerProcess:
     def __init__(self, log):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))

@@ -46,7 +46,7 @@ class ReasonIfUnsure(Reason):
 
     def check_setup(self, setup: Setup) -> None:
         super().check_setup(setup)
-        if setup.policy.link:
+        if setup.policy.engine.samples_elsewhere:
             raise UsageError('ReasonIfUnsure needs entropies, which vLLM does not give. Use sampler="local".')
 
     def reset(self) -> None:

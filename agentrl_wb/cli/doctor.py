@@ -19,7 +19,7 @@ from ..sampling.collect import rollout
 
 if TYPE_CHECKING:
     from agentrl_wb.models.policy import Policy
-    from agentrl_wb.models.weights.backends import Setup
+    from agentrl_wb.models.weights.backends import Placement
 
 # %% auto #0
 __all__ = ['doctor']
@@ -64,16 +64,18 @@ def _say(topic: str, *lines: str) -> None:
     echo(f"{topic:10}" + f"\n{'':10}".join(lines))
 
 
-def _check_memory(model: str, setup: Setup, second_copy: bool, context: int | None) -> None:
+def _check_memory(model: str, placement: Placement, second_copy: bool, context: int | None) -> None:
     """Say what training needs. It is an error if the weights, or a `context` that was asked for, cannot fit."""
     from agentrl_wb.models.weights.estimate import Estimate, free_memory
 
-    estimate, free = Estimate(model, setup), free_memory(setup.device)
+    estimate, free = Estimate(model, placement), free_memory(placement.device)
     if (tokens := context or min(4096, estimate.context)) > estimate.context:
         raise UsageError(f"--context is {tokens}, but {model} holds {estimate.context} tokens.")
     engine = {"vLLM's copy": estimate.weights + tokens * estimate.cached} if second_copy else {}
-    parts, lean = (estimate.parts(tokens, checkpointing) | engine for checkpointing in (False, True))
-    need, least = sum(parts.values()), sum(lean.values())
+    parts = estimate.parts(tokens, checkpointing=False) | engine
+    checkpointed = estimate.parts(tokens, checkpointing=True) | engine
+    need = sum(parts.values())
+    least = sum(checkpointed.values())
     verdict = "fits" if need <= free else "fits with gradient checkpointing" if least <= free else "does not fit"
     _say(
         "memory",
@@ -106,20 +108,22 @@ def doctor(
     from agentrl_wb.models.selection import TOLERANCE
     from agentrl_wb.models.weights.backends import choose
 
-    setup, sampler = choose(device, dtype, backend, sampler, load_in_4bit)
-    _say("device", f"{setup.device}, {setup.dtype}, {torch.get_num_threads()} CPU threads")
-    _say("back end", f"{setup.backend}; the sampler is {sampler}{', on the same weights' * setup.colocated}")
-    _check_memory(model, setup, sampler == "vllm" and not setup.colocated, context)
+    placement, sampler = choose(device, dtype, backend, sampler, load_in_4bit)
+    _say("device", f"{placement.device}, {placement.dtype}, {torch.get_num_threads()} CPU threads")
+    _say("back end", f"{placement.backend}; the sampler is {sampler}{', on the same weights' * placement.colocated}")
+    _check_memory(model, placement, sampler == "vllm" and not placement.colocated, context)
     policy = Policy(model, dtype=dtype, device=device, backend=backend, sampler=sampler, load_in_4bit=load_in_4bit)
     _say(
         "model",
         f"{policy.name}, {policy.model.num_parameters() / 1e6:,.0f}M parameters, context {policy.base.context:,}",
     )
     _say("template", *_template_findings(policy))
-    paths = policy.paths
-    _say("tree", f"in use; {paths.gap:.1g} nats from plain rows" if paths.tree else f"not used, as {paths.reason}")
+    if policy.support.tree:
+        _say("tree", f"in use; {policy.support.gap:.1g} nats from plain rows")
+    else:
+        _say("tree", f"not used, as {policy.support.reason}")
     gap = _sampling_gap(policy)
     _say("sampling", f"{gap:.1g} nats from the trainer's log-probs, on average")
-    if not gap <= TOLERANCE[torch.bfloat16 if policy.link else policy.model.dtype]:
+    if not gap <= TOLERANCE[torch.bfloat16 if policy.engine.samples_elsewhere else policy.model.dtype]:
         raise WorkbenchError("The sampler and the trainer disagree on this model. Try --dtype float32.")
     echo("Ready to train.")

@@ -43,5 +43,5 @@ def two_phase_distillation(
     Setup(policy, env, ()).check([credit := Distill(dict(experts))])
     shown = (rollout(experts[name], part, episodes, 1, sampling=sampling) for name, part in env.envs.items())
     warm = imitate(policy, Rollouts(group for rollouts in shown for group in rollouts), dir=dir, **imitation)
-    student = warm.policy(None, **({"sampler": policy.sampler} if policy.link else {}))
+    student = warm.policy(None, **({"sampler": policy.sampler} if policy.engine.samples_elsewhere else {}))
     return {"policy": student, "env": env, "credit": credit, "losses": [Clipped()], "sampling": sampling}

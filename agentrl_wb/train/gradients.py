@@ -106,7 +106,7 @@ def accumulate(
     scored = [call for _, call in calls.values()]
     played = [call for episode in rollouts.episodes for call in episode.calls if call.trainable]
     fresh = {id(call) for call in played if call.version == played[0].version}  # not replayed ones
-    served = policy.version if policy.link else None
+    served = policy.version if policy.engine.samples_elsewhere else None
     tally = Tally(hash(tuple((sum(s.call.prompt_ids), *s.call.token_ids) for plan in plans for s in plan.samples)))
     with mode(policy.model, training=True):
         for scores in policy.scores(scored):

@@ -92,6 +92,8 @@ class Learner:
         self.parameters = [item for item in self.policy.model.parameters() if item.requires_grad] + self.extra
         self.optimizer = torch.optim.AdamW(self.parameters, betas=(0.9, 0.99), weight_decay=0.0, foreach=True)
 
+        self.activations: ActivationCache | None = None
+
     def sibling(self, seed: int) -> "Learner":
         """A learner like this one, with another adapter."""
         return Learner(self.reference, self.losses, self.lr, seed, self.epochs, self.minibatches)
@@ -99,24 +101,29 @@ class Learner:
     @contextmanager
     def taping(self, step: int) -> Iterator[None]:
         """Keep what the policy computes while it samples in this block, for the update that follows `step` others."""
-        policy = self.policy
-        if step % _AUDIT and self.losses and not policy.gradient_checkpointing:
-            policy.tape = ActivationCache()
+        self.keep_activations(bool(step % _AUDIT and self.losses))
         try:
             yield
         finally:
-            policy.tape = None
+            self.keep_activations(False)
+
+    def keep_activations(self, keep: bool) -> None:
+        if keep:
+            self.activations = self.activations or self.policy.engine.new_activations()
+        elif self.activations:
+            self.activations.discard()
+            self.activations = None
 
     def _undo(self) -> None:
         self.optimizer.zero_grad()
-        self.policy.tape = None
+        self.keep_activations(False)
 
     def update(self, rollouts: Rollouts, advantages: list[Any], step: int) -> dict[str, float]:
         """Learn from the batch that follows `step` earlier ones, and return the metrics."""
         return together(self._update, rollouts, advantages, step)[0]
 
     def _update(self, rollouts: Rollouts, advantages: list[Any], step: int) -> dict[str, float]:
-        with within(policy=self.policy, reference=self.reference):
+        with within(policy=self.policy._reusing(self.activations), reference=self.reference):
             for term in self.losses:
                 term.prepare(rollouts)
             parts = _minibatches(len(rollouts), self.minibatches, self.epochs, step) if self.losses else []
@@ -141,7 +148,9 @@ class Learner:
 
     def backward(self, rollouts: Rollouts, advantages: list[Any], step: int) -> dict[str, float]:
         """Add the gradient of the batch's loss to the parameters."""
-        own = partial(accumulate, self.policy, self.reference, self.losses, rollouts, advantages, step)
+        own = partial(
+            accumulate, self.policy._reusing(self.activations), self.reference, self.losses, rollouts, advantages, step
+        )
         tallies = [self.policy.budget.retrying(own, self._undo)]
         if share()[1] > 1:
             tallies = _agreed(tallies[0], self.losses)

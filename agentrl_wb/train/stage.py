@@ -17,12 +17,11 @@ from ..core.rollouts import Rollouts
 from ..core.util.errors import UsageError
 from ..core.util.launcher import launched
 from ..core.util.seeds import derive_seed
-from ..models.fused_cpu.activations import ActivationCache
 from ..sampling.collect import EpisodeSpec
 from ..sampling.workers.process import Worker
 from .generators import seeded
 from .ranks import share, state_digest, together
-from .roles import Roles
+from .roles import Roles, Team
 
 Plan: TypeAlias = Sequence[tuple[Task, Sequence[Any]]]
 
@@ -42,18 +41,19 @@ class Stage:
         self.parts: Mapping[str, Any] = {}
 
     def play(self, plan: Plan, seed: int, greedy: bool = False) -> Rollouts:
-        shares = together(self._own, plan, seed, greedy, self.roles.main.policy.tape is not None)
+        shares = together(self._own, plan, seed, greedy, self.roles.main.activations is not None)
         return Rollouts(shares[group % len(shares)][group] for group in range(len(plan)))
 
     def _own(self, plan: Plan, seed: int, greedy: bool, taping: bool) -> Rollouts:
         (rank, size), world, policy = share(), self.world, self.roles.main.policy
         if rank:
-            policy.tape = None if not taping else ActivationCache() if policy.tape is None else policy.tape
+            self.roles.main.keep_activations(taping)
+        sampler = Team(policy._reusing(self.roles.main.activations), self.roles.policies)
         before = {name: state_digest(part) for name, part in self.parts.items() if size > 1}
         world = EpisodeSpec(world.env, world.agent, replace(world.sampling, temperature=0)) if greedy else world
         own = [(task, variants if group % size == rank else ()) for group, (task, variants) in enumerate(plan)]
         with seeded(derive_seed(seed, "rank", rank)) if rank else nullcontext():  # or all ranks would draw alike
-            played = world.play(self.roles.sampler, own, seed, self.pool)
+            played = world.play(sampler, own, seed, self.pool)
         for name in (name for name in before if before[name] != state_digest(self.parts[name])):
             raise UsageError(
                 f"A {type(self.parts[name]).__name__} was changed while episodes were played, which cannot be split "

@@ -7,6 +7,7 @@ __all__ = ['ActivationCache']
 
 # %% ../../../nbs/models/fused_cpu/05_activations.ipynb #519c6c3e
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,11 +22,34 @@ class ActivationCache:
 
     limit = 640 * 2**20
 
-    def __init__(self) -> None:
-        self.tree, self.trunks = TokenTree(), dict[int, Tensor]()
-        self.recording: Recording | None = None  # of the first cache to use this tape
+    def __init__(self, model: Any, version: str) -> None:
+        self.model = model
+        self.version = version
+        self.discarded = False
+        self.tree = TokenTree()
+        self.trunks: dict[int, Tensor] = {}
+        self.recording: Recording | None = None
+
+    def is_of(self, model: Any, version: str) -> bool:
+        """Whether this cache is still in use, and belongs to this module tree with these weights."""
+        return not self.discarded and model is self.model and version == self.version
+
+    def discard(self) -> None:
+        """Free everything. Engines ignore the cache from then on."""
+        self.discarded = True
+        self.tree = TokenTree()
+        self.trunks = {}
+        self.recording = None
+
+    def wants_recording(self) -> bool:
+        return self.recording is None and not self.discarded
+
+    def keep_recording(self, recording: Recording) -> None:
+        self.recording = recording
 
     def keep(self, sequences: Sequence[list[int]], places: Places, trunks: Tensor) -> None:
+        if self.discarded:
+            return
         paths = [self.tree.add(ids) for ids in sequences]
         self.trunks.update((paths[row][at], trunk) for (row, at), trunk in zip(places, trunks, strict=True))
 

@@ -18,7 +18,7 @@ from torch.autograd.function import once_differentiable
 
 from .attention import Attention
 from .blocks import Angles
-from .stack import Kept, Stack
+from .stack import FusedDecoder, Kept
 from ..local.forward import Places
 from ..local.tree import TokenTree
 
@@ -35,7 +35,7 @@ class Pass:
     angles: Angles
     kept: Kept
 
-    def attention(self, stack: Stack) -> Attention:
+    def attention(self, stack: FusedDecoder) -> Attention:
         heads, shared = stack.halves[0].heads
         return Attention(self.visible, self.keys, shared, heads // shared, stack.like.dtype)
 
@@ -56,7 +56,7 @@ def _groups(passes: list[Pass], nodes: Tensor, size: int) -> list[list[Pass]]:
 class Recording:
     """The passes that fill `tree` and `slots`, as a `TreeCache` has them. Past `limit` bytes it gives up for good."""
 
-    def __init__(self, stack: Stack, tree: TokenTree, slots: list[Tensor], limit: float) -> None:
+    def __init__(self, stack: FusedDecoder, tree: TokenTree, slots: list[Tensor], limit: float) -> None:
         self.stack, self.tree, self.slots, self.room = stack, tree, slots, limit
         self.passes: list[Pass] = []
 

@@ -19,8 +19,8 @@ from torch import Tensor
 from ...core.util.errors import SamplerError
 from ..local.forward import mode, row_states
 from ..local.head import Head
-from ..selection import PROBE_TEXTS
-from .vllm_clients import Complete, Engine, Job
+from ..probe_texts import PROBE_TEXTS
+from .vllm_clients import Complete, Job, VllmClient
 from ..weights.adapters import attach, randomise, save_adapter
 from ..weights.loading import Base
 
@@ -28,7 +28,7 @@ _TOLERANCE = 0.2  # nats; bfloat16 in two implementations differs by about 0.05
 
 # %% ../../../nbs/models/served/01_probes.ipynb #ae1fcbc6
 @contextmanager
-def published(engine: Engine, model: Any) -> Iterator[Complete]:
+def published(engine: VllmClient, model: Any) -> Iterator[Complete]:
     """The engine, serving the present weights of `model`'s adapter, if it has one."""
     with tempfile.TemporaryDirectory(prefix="agentrl-wb-") as folder:
         if adapted := hasattr(model, "peft_config"):
@@ -46,7 +46,7 @@ class Probe:
         self.jobs = [Job(self.texts[row][: at + 1], seed=seed) for seed, (row, at) in enumerate(self.places)]
         self.plain = self._truth(base.model)
 
-    def check_model(self, engine: Engine) -> bool:
+    def check_model(self, engine: VllmClient) -> bool:
         """Refuse other weights. Return whether log-probs are *processed*: after temperature and constraints."""
         forced = Job(self.jobs[0].ids, allowed=[int(self.plain[0].argmin())])
         with engine.serving(None) as complete:
@@ -61,7 +61,7 @@ class Probe:
             raise SamplerError(f"{engine.label} ignores allowed_token_ids, which choices need.")
         return abs(logprob) < 1e-3
 
-    def check_adapter(self, engine: Engine, config: Any) -> None:
+    def check_adapter(self, engine: VllmClient, config: Any) -> None:
         """Refuse an engine that does not apply an adapter of this shape as we do."""
         model = attach(self.base, config, seed=0)
         for doubling in range(10):

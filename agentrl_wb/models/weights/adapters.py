@@ -64,8 +64,8 @@ def attach(
 
     config = copy.deepcopy(config)
     config.lora_dropout, config.inference_mode, config.base_model_name_or_path = 0.0, False, None
-    if base.setup.backend == "unsloth":
-        model = add_unsloth_lora(_twin(base.model), base.setup, config, seed, checkpointing)
+    if base.placement.backend == "unsloth":
+        model = add_unsloth_lora(_twin(base.model), base.placement, config, seed, checkpointing)
     else:
         with torch.random.fork_rng(devices=[]):  # peft draws on the CPU, then moves the weights
             torch.default_generator.manual_seed(seed)

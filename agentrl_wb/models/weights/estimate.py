@@ -11,7 +11,7 @@ import math
 import torch
 
 from ..local.forward import blocks_of
-from .backends import Setup
+from .backends import Placement
 from .loading import context_of, loading
 from .with_unsloth import import_unsloth
 
@@ -30,18 +30,18 @@ def free_memory(device: str) -> int:
 class Estimate:
     """Bytes for training the default adapter on the model `name`. No weights are read."""
 
-    def __init__(self, name: str, setup: Setup, rank: int = 16, share: float = 0.6) -> None:
-        if setup.backend == "unsloth":
-            import_unsloth(setup)
+    def __init__(self, name: str, placement: Placement, rank: int = 16, share: float = 0.6) -> None:
+        if placement.backend == "unsloth":
+            import_unsloth(placement)
         import transformers
 
         with loading(name), torch.device("meta"):
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             model = transformers.AutoModelForCausalLM.from_config(config)
         config, blocks = model.config.get_text_config(decoder=True), blocks_of(model)
-        self.context, self.size = context_of(config), getattr(torch, setup.dtype).itemsize
+        self.context, self.size = context_of(config), getattr(torch, placement.dtype).itemsize
         matrices = [weight for weight in blocks.parameters() if weight.ndim >= 2]
-        narrow = sum(weight.numel() for weight in matrices) if setup.four_bit else 0
+        narrow = sum(weight.numel() for weight in matrices) if placement.four_bit else 0
         self.weights = (model.num_parameters() - narrow) * self.size + narrow * _FOUR_BITS
         self.head = 4 * model.get_output_embeddings().weight.numel() * (self.size < 4)  # its float32 copy
         self.adapted, self.width = math.ceil(share * len(blocks)), config.hidden_size

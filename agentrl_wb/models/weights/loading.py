@@ -9,19 +9,18 @@ __all__ = ['hidden_progress', 'context_of', 'Base', 'engine_options', 'loading',
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...core.util.errors import UsageError
-from ..fused_cpu.projections import join_weights
 from ..local.head import Head
-from .backends import Setup
+from .backends import Placement
 from .with_unsloth import import_unsloth, load_with_unsloth
 
-_CPU = Setup("cpu", "float32")
+_CPU = Placement("cpu", "float32")
 
 # %% ../../../nbs/models/weights/03_loading.ipynb #334b3660
 @contextmanager
@@ -63,10 +62,8 @@ class Base:
     name: str
     model: Any
     tokenizer: Any
-    setup: Setup
+    placement: Placement
     engine_kwargs: dict[str, Any]
-    engine: Any = None
-    checks: dict[bool, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.config = self.model.config.get_text_config(decoder=True)
@@ -101,32 +98,35 @@ def loading(name: str) -> Iterator[None]:
 _LOADED: weakref.WeakValueDictionary[Any, Base] = weakref.WeakValueDictionary()
 
 
-def load_base(name: str, setup: Setup = _CPU, engine_kwargs: Mapping[str, Any] | None = None, rank: int = 1) -> Base:
+def load_base(
+    name: str, placement: Placement = _CPU, engine_kwargs: Mapping[str, Any] | None = None, rank: int = 1
+) -> Base:
     """The model with this hub name or in this folder. It is loaded again only if the folder has changed."""
     folder = Path(name).expanduser()
     files = sorted(folder.iterdir()) if name and folder.is_dir() else []
     name = str(folder.resolve()) if files else name
-    key = (name, setup, *((file.name, file.stat().st_mtime_ns) for file in files))
+    key = (name, placement, *((file.name, file.stat().st_mtime_ns) for file in files))
     if (base := _LOADED.get(key)) is not None:
         return base
-    if setup.backend == "unsloth":
-        import_unsloth(setup)
+    if placement.backend == "unsloth":
+        import_unsloth(placement)
     import transformers
 
     with loading(name), hidden_progress(bool(files) or _in_cache(name)):
-        if setup.backend == "unsloth":
+        if placement.backend == "unsloth":
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
             context = context_of(config.get_text_config(decoder=True))
-            engine = engine_options(engine_kwargs or {}, context, rank) if setup.colocated else {}
-            model = load_with_unsloth(name, setup, engine.get("max_model_len", min(context, 2**17)), engine)
+            engine = engine_options(engine_kwargs or {}, context, rank) if placement.colocated else {}
+            model = load_with_unsloth(name, placement, engine.get("max_model_len", min(context, 2**17)), engine)
         else:
             model = transformers.AutoModelForCausalLM.from_pretrained(
-                name, dtype=getattr(torch, setup.dtype), trust_remote_code=False
-            ).to(setup.device)
-            join_weights(model)
+                name, dtype=getattr(torch, placement.dtype), trust_remote_code=False
+            ).to(placement.device)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)  # unsloth edits its own
     _switch_off_dropout(model)
-    base = _LOADED[key] = Base(name, model.requires_grad_(False).eval(), tokenizer, setup, dict(engine_kwargs or {}))
+    base = _LOADED[key] = Base(
+        name, model.requires_grad_(False).eval(), tokenizer, placement, dict(engine_kwargs or {})
+    )
     return base
 
 

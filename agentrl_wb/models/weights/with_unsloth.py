@@ -17,36 +17,36 @@ import numpy as np
 import torch
 
 from ...core.util.errors import UsageError
-from .backends import Setup, import_backend
+from .backends import Placement, import_backend
 
 # %% ../../../nbs/models/weights/01_with_unsloth.ipynb #d4e7dcdf
-def import_unsloth(setup: Setup) -> Any:
+def import_unsloth(placement: Placement) -> Any:
     """unsloth's `FastLanguageModel`. Standby lends the engine's cache memory to training between rollouts."""
     if "unsloth" not in sys.modules:  # afterwards it has set the allocator up in a way that rules standby out
-        os.environ.setdefault("UNSLOTH_FORCE_CPU" if setup.device == "cpu" else "UNSLOTH_VLLM_STANDBY", "1")
+        os.environ.setdefault("UNSLOTH_FORCE_CPU" if placement.device == "cpu" else "UNSLOTH_VLLM_STANDBY", "1")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     return import_backend("unsloth").FastLanguageModel
 
 
-def load_with_unsloth(name: str, setup: Setup, context: int, engine: Mapping[str, Any]) -> Any:
+def load_with_unsloth(name: str, placement: Placement, context: int, engine: Mapping[str, Any]) -> Any:
     """The model, for sequences of up to `context` tokens. `engine` holds the options of a colocated engine."""
     if "gpu_memory_utilization" in engine:
         os.environ.setdefault("UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE", "1")  # or standby would choose its own
-    model, _ = import_unsloth(setup).from_pretrained(
+    model, _ = import_unsloth(placement).from_pretrained(
         name,
         use_exact_model_name=True,  # or it may load another repository's copy
         max_seq_length=context,
-        dtype=getattr(torch, setup.dtype),
-        load_in_4bit=setup.four_bit,
+        dtype=getattr(torch, placement.dtype),
+        load_in_4bit=placement.four_bit,
         trust_remote_code=False,
-        fast_inference=setup.colocated,
+        fast_inference=placement.colocated,
         **{option: value for option, value in engine.items() if option != "max_model_len"},
     )
-    if model.device.type != setup.device.partition(":")[0]:
-        raise UsageError(f"unsloth put {name} on {model.device}, not {setup.device}. Start a new process.")
-    if setup.four_bit and not any(type(weight).__name__ == "Params4bit" for weight in model.parameters()):
+    if model.device.type != placement.device.partition(":")[0]:
+        raise UsageError(f"unsloth put {name} on {model.device}, not {placement.device}. Start a new process.")
+    if placement.four_bit and not any(type(weight).__name__ == "Params4bit" for weight in model.parameters()):
         raise UsageError(f"unsloth could not load {name} in 4 bits here. It needs `pip install bitsandbytes`.")
-    if setup.colocated and not hasattr(model, "vllm_engine"):
+    if placement.colocated and not hasattr(model, "vllm_engine"):
         raise UsageError(f'unsloth could not start vLLM for {name}; its output says why. Try sampler="local".')
     return model
 
@@ -65,13 +65,13 @@ def _targets(config: Any) -> dict[str, Any]:
     return {"target_modules": sorted(set(kinds)), "layers_to_transform": sorted(set(map(int, blocks)))}
 
 
-def add_unsloth_lora(model: Any, setup: Setup, config: Any, seed: int, checkpointing: bool) -> Any:
+def add_unsloth_lora(model: Any, placement: Placement, config: Any, seed: int, checkpointing: bool) -> Any:
     """`model` as a peft model with the adapter that `config` describes."""
     if unusual := [name for name in _UNUSUAL if getattr(config, name, None)]:
         raise UsageError(f'This adapter sets {unusual[0]}. Load it with backend="transformers".')
-    unsloth, states = import_unsloth(setup), (random.getstate(), np.random.get_state())
+    unsloth, states = import_unsloth(placement), (random.getstate(), np.random.get_state())
     try:
-        with torch.random.fork_rng(devices=[0] if setup.device != "cpu" else []):
+        with torch.random.fork_rng(devices=[0] if placement.device != "cpu" else []):
             model = unsloth.get_peft_model(
                 model,
                 r=config.r,

@@ -1,4 +1,4 @@
-"""The lean path and its tape give the numbers of transformers and autograd."""
+"""The fused CPU engine and its activation cache give the numbers of transformers and autograd."""
 
 import copy
 import gc
@@ -12,11 +12,13 @@ import transformers
 from helpers import SMOL, Chat, flat, gradient, mixed_rollouts, perturbed, sampled_logprobs, tiny, tiny_model
 
 import agentrl_wb as wb
+from agentrl_wb.core.sampler import Request
 from agentrl_wb.models.fused_cpu import blocks, recording
 from agentrl_wb.models.fused_cpu.activations import ActivationCache
 from agentrl_wb.models.fused_cpu.attention import Attention
-from agentrl_wb.models.fused_cpu.stack import Stack, is_lean
+from agentrl_wb.models.fused_cpu.stack import FusedDecoder, is_fused
 from agentrl_wb.models.local.tree_cache import TreeCache
+from agentrl_wb.models.weights import adapters
 from agentrl_wb.train.learner import Learner
 
 LOSSES = [wb.losses.Clipped(), wb.losses.Entropy(0.1)]
@@ -24,7 +26,8 @@ LOSSES = [wb.losses.Clipped(), wb.losses.Entropy(0.1)]
 
 def stock(policy):
     twin = copy.copy(policy)
-    twin.paths = replace(policy.paths, lean=False)
+    twin.support = replace(policy.support, fused=False)
+    twin._bind(twin.model)
     return twin
 
 
@@ -38,9 +41,13 @@ def uneven(architecture, **settings):
     return folder
 
 
-def taped_gradient(policy, play):
+def reusing_gradient(policy, play):
     learner = Learner(policy, LOSSES, 1e-3, 0)
-    with learner.taping(1):
+    engine = learner.policy.engine
+    activations = engine.new_activations()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(learner.policy, "session", lambda: engine.session(activations))
+        patch.setattr(learner.policy, "scores", lambda calls: engine.score(calls, activations))
         rollouts = play(learner.policy)
         return rollouts, gradient(policy, rollouts, learner=learner)
 
@@ -71,8 +78,8 @@ YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_pos
 @pytest.mark.parametrize("share", [0.1, 0.6, 1.0])
 def test_every_known_model_gets_autograds_gradient(architecture, settings, share):
     policy = perturbed(wb.Policy(uneven(architecture, **settings), dtype="float32", device="cpu", lora_layers=share))
-    assert policy.paths.lean
-    rollouts, found = taped_gradient(policy, courier)
+    assert policy.support.fused
+    rollouts, found = reusing_gradient(policy, courier)
     assert_autograds(found, policy, rollouts)
     rollouts = mixed_rollouts(policy)[2]
     assert flat(stock(policy).logprobs(rollouts)) == pytest.approx(sampled_logprobs(rollouts), abs=1e-4)
@@ -81,20 +88,22 @@ def test_every_known_model_gets_autograds_gradient(architecture, settings, share
 
 def test_the_real_model_gets_autograds_gradient():
     policy = perturbed(wb.Policy(SMOL, dtype="float32", device="cpu"), size=0.005)
-    rollouts, found = taped_gradient(policy, lambda policy: wb.rollout(policy, wb.envs.Courier(), 1, 3))
-    assert policy.paths.lean
+    rollouts, found = reusing_gradient(policy, lambda policy: wb.rollout(policy, wb.envs.Courier(), 1, 3))
+    assert policy.support.fused
     assert_autograds(found, policy, rollouts, 1e-3)
 
 
 def test_bfloat16_is_as_close_to_float32_as_autograd_is():
     exact, narrow = (perturbed(wb.Policy(tiny("qwen3"), dtype=name, device="cpu")) for name in ("float32", "bfloat16"))
-    rollouts, found = taped_gradient(narrow, courier)
+    rollouts, found = reusing_gradient(narrow, courier)
     expected = gradient(stock(exact), rollouts)
-    assert narrow.paths.lean and (found - expected).norm() < 1.5 * (gradient(stock(narrow), rollouts) - expected).norm()
+    assert (
+        narrow.support.fused and (found - expected).norm() < 1.5 * (gradient(stock(narrow), rollouts) - expected).norm()
+    )
 
 
 @pytest.mark.parametrize(
-    ("options", "lean"),
+    ("options", "fused"),
     [
         ({"target_modules": ["k_proj", "up_proj"], "rank_pattern": {"up_proj": 3}, "use_rslora": True}, True),
         ({"target_modules": ["gate_proj"], "layers_to_transform": [0]}, True),
@@ -103,13 +112,13 @@ def test_bfloat16_is_as_close_to_float32_as_autograd_is():
     ],
     ids=str,
 )
-def test_other_adapters_get_autograds_gradient(options, lean, tmp_path):
+def test_other_adapters_get_autograds_gradient(options, fused, tmp_path):
     torch.manual_seed(0)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tiny("llama"))
     peft.get_peft_model(plain, peft.LoraConfig(init_lora_weights=False, **options)).save_pretrained(tmp_path)
     policy = wb.Policy(tiny("llama"), adapter=tmp_path, dtype="float32", device="cpu")
-    rollouts, found = taped_gradient(policy, courier)
-    assert is_lean(policy.model) == lean
+    rollouts, found = reusing_gradient(policy, courier)
+    assert is_fused(policy.model) == fused
     assert_autograds(found, policy, rollouts)
 
 
@@ -121,22 +130,24 @@ def test_a_disabled_adapter_is_not_used(policy):
 
 def test_a_wrong_block_is_caught_at_start_up(monkeypatch):
     monkeypatch.setattr(blocks, "silu", torch.relu)
-    paths = wb.Policy(tiny_model("llama"), dtype="float32", device="cpu").paths
-    assert paths.tree and not paths.lean
+    support = wb.Policy(tiny_model("llama"), dtype="float32", device="cpu").support
+    assert support.tree and not support.fused
 
 
 @pytest.mark.parametrize(("limit", "again"), [(2**29, set()), (2**16, {"top"}), (0, {"top"})])
-def test_the_tape_saves_work(policy, limit, again, monkeypatch):
+def test_the_activation_cache_saves_work(policy, limit, again, monkeypatch):
     def play(policy):
         rollouts = courier(policy)
         for name in ("trunk", "top"):
-            method = getattr(Stack, name)
-            monkeypatch.setattr(Stack, name, lambda *args, name=name, method=method: ran.add(name) or method(*args))
+            method = getattr(FusedDecoder, name)
+            monkeypatch.setattr(
+                FusedDecoder, name, lambda *args, name=name, method=method: ran.add(name) or method(*args)
+            )
         return rollouts
 
     monkeypatch.setattr(ActivationCache, "limit", limit)
     policy, ran = perturbed(wb.Policy(tiny("llama"), dtype="float32", device="cpu", lora_layers=0.5)), set()
-    rollouts, found = taped_gradient(policy, play)
+    rollouts, found = reusing_gradient(policy, play)
     assert ran == again
     assert_autograds(found, policy, rollouts)
 
@@ -152,22 +163,22 @@ def test_the_tape_saves_work(policy, limit, again, monkeypatch):
     ids=["rows and another's calls", "two rollouts", "a part", "one token"],
 )
 @pytest.mark.parametrize(("slack", "group"), [(4096, 1100), (4096, 1), (0, 1100)])
-def test_whatever_is_on_the_tape_the_gradient_is_the_same(play, slack, group, monkeypatch):
+def test_whatever_is_cached_the_gradient_is_the_same(play, slack, group, monkeypatch):
     monkeypatch.setattr(TreeCache, "slack", slack)
     monkeypatch.setattr(recording, "_GROUP", group)
     policy = perturbed(wb.Policy(tiny("llama"), dtype="float32", device="cpu", lora_layers=0.5, pass_tokens=64))
-    rollouts, found = taped_gradient(policy, play)
+    rollouts, found = reusing_gradient(policy, play)
     assert_autograds(found, policy, rollouts)
 
 
 def test_a_pass_that_failed_is_not_trained_on(policy, monkeypatch):
     def play(policy):
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(Stack, "top", lambda *args: 1 / 0)
+            patch.setattr(FusedDecoder, "top", lambda *args: 1 / 0)
             courier(policy)
         return courier(policy)
 
-    rollouts, found = taped_gradient(policy := perturbed(policy), play)
+    rollouts, found = reusing_gradient(policy := perturbed(policy), play)
     assert_autograds(found, policy, rollouts)
 
 
@@ -188,9 +199,74 @@ def test_a_recording_lasts_as_long_as_its_graph(policy, monkeypatch):
     assert all(map(torch.equal, first, second))
 
 
-def test_the_first_step_checks_the_sampler_without_the_tape(train, monkeypatch):
+def test_the_first_step_checks_the_sampler_without_cached_activations(train, monkeypatch):
     forward = Attention.forward
     trainer = train()
     monkeypatch.setattr(Attention, "forward", lambda *args: forward(*args) * trainer.policy.model.training)
     first, second = trainer.fit(2).metrics["logprob_gap"]
     assert first > 0.1 > second
+
+
+def sampled_into_a_cache(policy):
+    activations = policy.engine.new_activations()
+    with policy.engine.session(activations) as answer:
+        calls = answer([Request(wb.Ask("Which?", choices=["this", "that"]), 0, wb.Sampling())])
+    return calls, activations
+
+
+@pytest.mark.parametrize("change", ["nothing", "discarded", "other weights", "another copy"])
+def test_only_live_activations_of_the_same_model_and_weights_are_reused(change):
+    policy = perturbed(wb.Policy(tiny("llama"), dtype="float32", device="cpu"))
+    calls, activations = sampled_into_a_cache(policy)
+    if change == "discarded":
+        activations.discard()
+    elif change == "other weights":
+        adapters.randomise(policy.model, 0.3)
+    elif change == "another copy":
+        policy = policy.trainable()
+    (scores,) = policy.engine.score(calls, activations)
+    (expected,) = stock(policy).scores(calls)
+    assert scores.reused == (change == "nothing")
+    assert scores.logp.tolist() == pytest.approx(expected.logp.tolist(), abs=1e-4)
+
+
+def test_a_discarded_cache_stays_empty():
+    policy = wb.Policy(tiny("llama"), dtype="float32", device="cpu").trainable()
+    activations = policy.engine.new_activations()
+    with policy.engine.session(activations) as answer:
+        activations.discard()
+        answer([Request(wb.Ask("Hello"), 0, wb.Sampling(max_new_tokens=2))])
+    assert not activations.trunks and activations.recording is None
+
+
+@pytest.mark.parametrize("options", [{"packing": "rows"}, {"gradient_checkpointing": True}], ids=str)
+def test_an_engine_that_cannot_reuse_activations_offers_no_cache(options):
+    assert wb.Policy(tiny("llama"), dtype="float32", **options).trainable().engine.new_activations() is None
+
+
+@pytest.mark.parametrize("method", ["session", "scores", "draft"])
+def test_a_trainer_calls_the_methods_that_a_subclass_overrides(train, method):
+    used = []
+
+    def override(self, *args):
+        used.append(method)
+        return getattr(wb.Policy, method)(self, *args)
+
+    subclass = type("Custom", (wb.Policy,), {method: override})
+    trainer = train(Chat(), subclass(tiny("llama"), dtype="float32"), sampling=wb.Sampling(max_new_tokens=2))
+    trainer.fit(1)
+    used.clear()
+    trainer.fit(2)  # the first step that may reuse activations
+    assert used
+
+
+def test_a_loss_that_scores_again_reuses_the_activations_of_sampling(train):
+    """The learner must give its losses `policy._reusing(activations)`, or ucob and t_star round differently."""
+
+    class Rescoring(wb.losses.Clipped):
+        def prepare(self, rollouts):
+            reused.append([scores.reused for scores in wb.current().policy.scores(rollouts.episodes[0].calls)])
+
+    reused = []
+    train(losses=[Rescoring()], if_exists="continue").fit(2)
+    assert reused == [[False], [True]]
