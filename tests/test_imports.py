@@ -54,7 +54,7 @@ def test_a_model_can_score_imported_logs(policy):
 @pytest.mark.parametrize(
     ("second", "message"),
     [
-        ('{"messages": [', "line 3, is not one JSON object"),
+        ('{"messages": [', "line 3: it is not valid JSON"),
         ("[1, 2]", "line 3, must be a dict"),
         (json.dumps(ROWS[0]).replace("assistant", "asistant"), r"line 3\) 'asistant'. Did you mean 'assistant'"),
         (json.dumps({"message": [], "reward": 1}), r"line 3\) 'messages'. Did you mean 'message'"),

@@ -259,7 +259,7 @@ def test_other_tools_skill_files_are_imported(tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [b"---\na: [\n---\nx", b"---\nutility: high\n---\nx", b"---\nname: x\nbody", b"\xe9", "x".encode("utf-16"), b""],
+    [b"---\na: [\n---\nx", b"---\nutility: high\n---\nx", b"---\nname: x\nbody", b"\xe9", b"text\0\0", b""],
 )
 def test_one_bad_skill_file_adds_nothing(content, tmp_path):
     (tmp_path / "a.md").write_text("Fine.")

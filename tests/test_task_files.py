@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import agentrl_wb as wb
-from agentrl_wb.tasks import files
+from agentrl_wb.core.readers import text_files
 
 ROWS = [
     {"id": "007", "question": 'Say "né", twice; or\nnot', "gold_answer": "NA"},
@@ -39,6 +39,10 @@ SAVED = {
     "semicolons.csv": table(";"),
     "hint.csv": "sep=;\r\n" + table(";"),
     "UNICODE.TXT": table("\t").encode("utf-16"),
+    "no_mark.txt": table("\t").encode("utf-16-le"),
+    "wide.csv": table().encode("utf-32"),
+    "comma_in_title.csv": "My tasks, May\n" + table(";"),
+    "lines.log": LINES,
     "tabs.tsv": table("\t"),
     "tabs.csv": table("\t"),
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
@@ -112,8 +116,8 @@ def test_repeated_ids_give_way_to_places():
         ("t.csv", "a,b\n", "t.csv holds no tasks"),
         ("t.csv", "", "t.csv holds no tasks"),
         ("t.csv", "a,b\n1,é\n".encode("cp1252"), "t.csv, line 2: it is not utf-8 text"),
-        ("t.csv", "a,b\n1,2\n".encode("utf-16-le"), "UTF-16 with no mark"),
-        ("t.jsonl", LINES + '{"a": \n', "t.jsonl, line [45]: it is not valid JSON"),
+        ("t.csv", "名,b\n1,2\n".encode("utf-16-le"), "line 1: it holds zero bytes"),
+        ("t.jsonl", LINES + '{"a": \n', "t.jsonl, line 4: it is not valid JSON"),
         ("t.jsonl", LINES + "[1]\n", "t.jsonl, line 4: a task must be an object"),
         ("t.jsonl", LINES + '{"a": 1, "a": 2}\n', "line 4: .* the key 'a' appears twice"),
         ("t.json", '[{"a": 1}, "b"]', "t.json, item 2: a task must be an object"),
@@ -149,7 +153,7 @@ def test_another_encoding_can_be_named(tmp_path):
     ids=["plain", "gzip", "parquet"],
 )
 def test_a_file_past_the_limit_is_refused(name, content, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(text_files, "MAX_BYTES", 2**20)
     with pytest.raises(wb.FormatError, match="holds over 1 MB"):
         load(tmp_path, name, content)
 

@@ -6,107 +6,186 @@
 __all__ = ['split_reasoning', 'groups_from_messages']
 
 # %% ../../nbs/core/07_from_messages.ipynb #20adcba0
+import ast
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .from_dict import as_verdict
+from .readers.csv_files import column_name
+from .readers.json_files import Row
+from .readers.rows import file_rows
 from .records import Call, Episode, Group, Message, Observation, Task, Turn
 from .scoring import as_score, listed, one_each
-from .storage import json_lines
 from .util.errors import FormatError, UsageError, check_name, log
 
+# %% ../../nbs/core/07_from_messages.ipynb #abf94dd7
+_ROLES = {
+    **dict.fromkeys(("gpt", "ai", "model"), "assistant"),
+    **dict.fromkeys(("function", "ipython", "observation", "environment"), "tool"),
+    "human": "user",
+    "developer": "system",
+}
+
+
+def _part_text(part: Any) -> str:
+    """A part of a message's content, or a tool call, as text."""
+    if isinstance(part, Mapping):
+        part = part.get("text") or part.get("function") or part
+    return part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, default=str)
+
+
+def _message(logged: Any, location: str) -> Message:
+    if not (isinstance(logged, Mapping) and isinstance(logged.get("role"), str)):
+        raise UsageError(f"{location}, has a message that is not a dict with a role: {logged!r:.120}.")
+    role = logged["role"].strip().lower()
+    role = _ROLES.get(role, role)
+    check_name(f"role ({location})", role, set(_ROLES.values()))
+
+    content = listed(logged.get("content"))
+    parts = content if isinstance(content, list) else [content]
+    tool_calls = listed(logged.get("tool_calls")) or ()
+    text = "\n".join(_part_text(part) for part in [*parts, *tool_calls] if part is not None)
+    reasoning = logged.get("reasoning_content") or logged.get("reasoning")
+    return {"role": role, "content": f"<think>{reasoning}</think>{text}" if reasoning else text}
+
 # %% ../../nbs/core/07_from_messages.ipynb #5670fc6d
-_ROLES = dict.fromkeys(("gpt", "ai", "model"), "assistant") | {"human": "user", "developer": "system"}
-_ROLES |= dict.fromkeys(("function", "ipython", "observation", "environment"), "tool")
-
-
 def split_reasoning(text: str) -> tuple[str, str]:
     """What a leading `<think>` block holds, and the rest."""
     parts = re.fullmatch(r"\s*<think>(.*?)</think>(.*)", text, flags=re.DOTALL)
     return (parts[1].strip(), parts[2].strip()) if parts else ("", text)
 
 
-def _message(item: Any, where: str) -> Message:
-    if not (isinstance(item, Mapping) and isinstance(item.get("role"), str)):
-        raise UsageError(f"{where} has a message that is not a dict with a role: {item!r:.120}.")
-    role = _ROLES.get(role := item["role"].strip().lower(), role)
-    check_name(f"role ({where.rstrip(',')})", role, _ROLES.values())  # a misread role would silently merge turns
-    content = listed(item.get("content"))
-    parts = [*(content if isinstance(content, list) else [content]), *(listed(item.get("tool_calls")) or ())]
-    parts = [part.get("text") or part.get("function") or part if isinstance(part, Mapping) else part for part in parts]
-    texts = [
-        p if isinstance(p, str) else json.dumps(p, ensure_ascii=False, default=str) for p in parts if p is not None
-    ]
-    thought = item.get("reasoning_content") or item.get("reasoning")
-    return {"role": role, "content": (f"<think>{thought}</think>" if thought else "") + "\n".join(texts)}
-
-
 def _observation(messages: list[Message]) -> Observation:
-    said = [message for message in messages if message["role"] != "system"]
-    return said[0]["content"] if [message["role"] for message in said] == ["user"] else said or ""
+    shown = [message for message in messages if message["role"] != "system"]
+    if len(shown) == 1 and shown[0]["role"] == "user":
+        return shown[0]["content"]
+    return shown or ""
 
 
-def _turns(chat: Any, where: str) -> list[Turn]:
-    if not isinstance(chat := listed(chat), list | tuple):
-        raise UsageError(f"{where} must hold a list of chat messages; got {chat!r:.120}.")
-    messages = [_message(item, where) for item in chat]
-    replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
-    if not replies:
-        raise UsageError(f"{where} has no assistant message, so there is no turn in it.")
-    turns, edges = [], [-1, *replies, len(messages)]
-    for index, place in enumerate(replies):
-        reasoning, action = split_reasoning(text := messages[place]["content"])
+def _turns(chat: Any, location: str) -> list[Turn]:
+    if not isinstance(chat, list | tuple):
+        raise UsageError(f"{location}, must hold a list of chat messages; got {chat!r:.120}.")
+    messages = [_message(logged, location) for logged in chat]
+    reply_places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    if not reply_places:
+        raise UsageError(f"{location}, has no assistant message, so there is no turn in it.")
+
+    edges = [-1, *reply_places, len(messages)]
+    turns = []
+    for index, place in enumerate(reply_places):
+        text = messages[place]["content"]
+        reasoning, action = split_reasoning(text)
         call = Call(model="log", messages=messages[:place], text=text, reasoning=reasoning, answer=action)
-        before, after = (_observation(messages[edges[at] + 1 : edges[at + 1]]) for at in (index, index + 1))
+        before = _observation(messages[edges[index] + 1 : place])
+        after = _observation(messages[place + 1 : edges[index + 2]])
         turns.append(Turn(index, before, reasoning=reasoning, action=action, next_observation=after, calls=[call]))
     return turns
 
-# %% ../../nbs/core/07_from_messages.ipynb #c47cf920
-def _rows(rows: Any) -> Iterator[tuple[Any, str]]:
-    if isinstance(rows, str | os.PathLike):
-        for number, line in json_lines(Path(rows)):
-            try:
-                yield json.loads(line), f"{rows}, line {number},"
-            except (ValueError, RecursionError) as error:
-                raise FormatError(f"{rows}, line {number}, is not one JSON object: {error}") from error
-    elif isinstance(rows, Mapping) or not hasattr(rows, "__iter__"):
-        raise UsageError(f"rows must be a list of dicts, a DataFrame or a path; got {rows!r:.120}.")
-    else:
-        records = rows.to_dict("records") if hasattr(rows, "iloc") else rows
-        yield from ((row, f"Row {index}") for index, row in enumerate(records))
+# %% ../../nbs/core/07_from_messages.ipynb #2b4070e3
+_WORDS = {"true": True, "false": False} | dict.fromkeys(("", "null", "none", "nan", "na", "n/a", "#n/a", "<na>"))
 
 
+def _cell_value(cell: Any, location: str) -> Any:
+    """The list, number, truth value or missing value that a text cell spells. Other text is returned as it is."""
+    if not isinstance(cell, str):
+        return listed(cell)
+    text = cell.strip()
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if not text.startswith("["):
+        try:
+            return float(text)
+        except ValueError:
+            return cell
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as json_error:
+        # numpy prints arrays without commas, and Python would read [1 -1] as [0].
+        if not re.fullmatch(r"\[[^,'\"]*\]", text):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                return ast.literal_eval(text)
+        raise FormatError(f"{location}: the cell {text!r:.60} is not valid JSON: {json_error}.") from None
+
+# %% ../../nbs/core/07_from_messages.ipynb #49d43d7f
+def _column(row: Mapping[str, Any], name: str, location: str) -> str:
+    """The key of the column `name`. A table's header is tidied when it is read, and either spelling finds it."""
+    if name not in row and column_name(name) in row:
+        return column_name(name)
+    check_name(f"column ({location})", name, map(str, row))
+    return name
+
+
+def _episode(row: Mapping[str, Any], columns: dict[str, str], location: str) -> Episode:
+    """`columns` has the row's key for "messages" and "reward", and perhaps for "success" and "group_by"."""
+    turns = _turns(_cell_value(row[columns["messages"]], location), location)
+    turns[-1].info = {name: value for name, value in row.items() if name not in columns.values()}
+
+    rewards = _cell_value(row[columns["reward"]], location)
+    if not isinstance(rewards, list | tuple):
+        rewards = [0.0] * (len(turns) - 1) + [rewards]
+    source = f"{location}, {columns['reward']!r}"
+    for turn, reward in zip(turns, one_each(rewards, len(turns), source, "turn"), strict=True):
+        turn.env_reward = as_score(reward, source)
+
+    success = None
+    if "success" in columns:
+        success = as_verdict(_cell_value(row[columns["success"]], location), f"{location}, {columns['success']!r}")
+    return Episode(Task(), turns, success)
+
+# %% ../../nbs/core/07_from_messages.ipynb #afa7df0d
+def _rows(source: Any, messages: str) -> Iterable[Row]:
+    if isinstance(source, str | os.PathLike):
+        return file_rows(Path(source).expanduser(), strict=False, row_key=messages)
+    if isinstance(source, Mapping) or not hasattr(source, "__iter__"):
+        raise UsageError(f"rows must be a list of dicts, a DataFrame or a path; got {source!r:.120}.")
+    is_data_frame = hasattr(source, "iloc")
+    rows = source.to_dict("records") if is_data_frame else source
+    return ((f"Row {number}", row) for number, row in enumerate(rows))
+
+
+def _group_key(row: Mapping[str, Any], columns: dict[str, str], episode: Episode, location: str) -> Any:
+    if "group_by" not in columns:
+        return episode.turns[0].calls[0].messages
+    key = listed(row[columns["group_by"]])
+    is_empty_cell = key == "" and isinstance(row[columns["messages"]], str)
+    if key is None or key != key or is_empty_cell:
+        raise UsageError(f"{location}, has no value for {columns['group_by']!r}, so it belongs to no group.")
+    return key
+
+
+def _warn_of_unscored(groups: Iterable[Group], reward: str) -> None:
+    episodes = [episode for group in groups for episode in group.episodes]
+    count = sum(any(turn.env_reward is None for turn in episode.turns) for episode in episodes)
+    if count:
+        log.warning("%d of %d rows have no number in %r, and are left out of statistics.", count, len(episodes), reward)
+
+# %% ../../nbs/core/07_from_messages.ipynb #8cdceebe
 def groups_from_messages(
     rows: Any, messages: str, reward: str, group_by: str | None, success: str | None
 ) -> list[Group]:
     """The groups in `rows`, not yet scored. The other arguments name columns."""
+    names = {"messages": messages, "reward": reward, "group_by": group_by, "success": success}
     groups: dict[str, Group] = {}
-    for row, where in _rows(rows):
+    for location, row in _rows(rows, messages):
         if not isinstance(row, Mapping):
-            raise UsageError(f"{where} must be a dict with one episode; got {row!r:.120}.")
-        for column in (columns := [name for name in (messages, reward, group_by, success) if name is not None]):
-            check_name(f"column ({where.rstrip(',')})", column, map(str, row))
-        turns, rewards = _turns(row[messages], where), listed(row[reward])
-        rewards = rewards if isinstance(rewards, list | tuple) else [0.0] * (len(turns) - 1) + [rewards]
-        for turn, value in zip(turns, one_each(rewards, len(turns), f"{where} {reward!r}", "turn"), strict=True):
-            turn.env_reward = as_score(value, f"{where} {reward!r}")
-        turns[-1].info = {name: value for name, value in row.items() if name not in columns}
-        key = turns[0].calls[0].messages if group_by is None else listed(row[group_by])
-        if key is None or key != key:
-            raise UsageError(f"{where} has no value for {group_by!r}, so it belongs to no group.")
-        task = Task(key if isinstance(key, str | int) else len(groups))
-        group = groups.setdefault(repr(key), Group())
-        verdict = None if success is None else as_verdict(row[success], f"{where} {success!r}")
-        group.episodes.append(Episode(group.task if group.episodes else task, turns, verdict))
+            raise UsageError(f"{location}, must be a dict with one episode; got {row!r:.120}.")
+        columns = {purpose: _column(row, name, location) for purpose, name in names.items() if name is not None}
+        episode = _episode(row, columns, location)
+        key = _group_key(row, columns, episode, location)
+        if repr(key) in groups:
+            group = groups[repr(key)]
+            group.episodes.append(replace(episode, task=group.task))
+        else:
+            task = Task(key if isinstance(key, str | int) else len(groups))
+            groups[repr(key)] = Group([replace(episode, task=task)])
     if not groups:
-        raise UsageError(f"There are no rows in {rows!r:.120}.")
-    episodes = [episode for group in groups.values() for episode in group.episodes]
-    if missing := sum(any(turn.env_reward is None for turn in episode.turns) for episode in episodes):
-        log.warning(
-            "%d of %d rows have no number in %r, and are left out of statistics.", missing, len(episodes), reward
-        )
+        error = FormatError if isinstance(rows, str | os.PathLike) else UsageError
+        raise error(f"There are no rows in {rows!r:.120}.")
+    _warn_of_unscored(groups.values(), reward)
     return list(groups.values())

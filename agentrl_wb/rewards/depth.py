@@ -14,8 +14,8 @@ from ..core.sampler import Sampler
 from ..core.scoring import Batched, Reward
 from ..core.util.errors import check_range
 from .asking import Asker
-from ..tasks.grading import answer_f1, exact_match
-from ..tasks.loading import field
+from ..tasks.fields import field
+from ..tasks.grading import answer_f1, exact_match, gold_answers
 
 
 def _trials(episode: Episode) -> Iterator[tuple[int, str]]:
@@ -43,7 +43,10 @@ class _Depth(Batched):
             return 0.0
         if len(answers := [answer for answer in trials.values() if answer is not None]) < len(trials):
             return None
-        golds, place = field(episode.task, "answers"), list(trials).index(turn.index)
+        golds = gold_answers(field(episode.task, "answers"))
+        if not golds:
+            return None
+        place = list(trials).index(turn.index)
         scores = [max(answer_f1(answer, gold) for gold in golds) for answer in answers]
         first = next((n for n, answer in enumerate(answers, 1) if any(exact_match(answer, gold) for gold in golds)), 0)
         efficiency = self.patience if not first else self.bonus / first if place < first else -self.penalty

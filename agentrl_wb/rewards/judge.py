@@ -16,7 +16,8 @@ from ..core.sampler import Sampler
 from ..core.scoring import Batched, Reward
 from ..core.util.errors import UsageError, check_count, check_name, check_range
 from .asking import Asker
-from ..tasks.loading import fill
+from ..tasks.fields import fill
+from ..tasks.grading import lacks_answer
 
 
 def _quoted(speaker: str, said: Observation) -> str:
@@ -54,14 +55,13 @@ class _Judge(Batched):
         return f"{opening}\n\n{shown}\n\nGrade {subject}. {rubric}\n{how} one of: {options}."
 
     def prepare(self, rollouts: Rollouts) -> None:
-        self.asker.prepare(
-            self.question(e, turn) for e in rollouts.episodes for turn in (e.turns if self.turns else [None])
-        )
+        gradable = [episode for episode in rollouts.episodes if not lacks_answer(self.rubric, episode.task)]
+        self.asker.prepare(self.question(e, turn) for e in gradable for turn in (e.turns if self.turns else [None]))
 
     def __call__(self, subject: Turn | Episode, episode: Episode | None = None) -> float | None:
         turn, episode = (subject, episode) if isinstance(subject, Turn) else (None, subject)
         assert episode
-        reply = self.asker.reply(self.question(episode, turn))
+        reply = None if lacks_answer(self.rubric, episode.task) else self.asker.reply(self.question(episode, turn))
         score = self.verdicts[reply] if reply in self.verdicts else read_verdict(reply or "", self.verdicts)
         if self.bar is not None:
             episode.success = None if score is None else score >= self.bar

@@ -7,53 +7,136 @@ __all__ = ['to_markdown', 'from_markdown', 'skill_files']
 
 # %% ../../nbs/stores/10_markdown.ipynb #dad471f9
 import math
+import os
 import re
 from pathlib import Path
+from typing import Any
 
-from ..core.util.errors import FormatError, UsageError
+from ..core.readers.text_files import read_text
+from ..core.util.errors import FormatError, UsageError, log
 from ..core.util.plain import from_plain, to_plain
 from .entries import Entry
 
-_FRONT = re.compile(r"\s*---[ \t]*\r?\n(.*?)^---[ \t]*(?:\r?\n|\Z)", re.DOTALL | re.MULTILINE)
-
-# %% ../../nbs/stores/10_markdown.ipynb #8ac691df
+# %% ../../nbs/stores/10_markdown.ipynb #48715004
 def to_markdown(entry: Entry) -> str:
     import yaml
 
-    front = {"name": f"skill-{entry.id}", "description": entry.when, "scope": entry.scope, "utility": entry.utility}
-    front = {key: value for key, value in (front | {"data": to_plain(entry.data)}).items() if value}
-    return f"---\n{yaml.safe_dump(front, sort_keys=False, allow_unicode=True)}---\n\n{entry.text}\n"
+    fields = {
+        "name": f"skill-{entry.id}",
+        "description": entry.when,
+        "scope": entry.scope,
+        "utility": entry.utility,
+        "data": to_plain(entry.data),
+    }
+    filled = {key: value for key, value in fields.items() if value}
+    return f"---\n{yaml.safe_dump(filled, sort_keys=False, allow_unicode=True)}---\n\n{entry.text}\n"
+
+# %% ../../nbs/stores/10_markdown.ipynb #d0c49304
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*(?:\n|\Z)", re.DOTALL | re.MULTILINE)
+_FIELDS = ("name", "description", "scope", "utility", "data")
 
 
+def _front_fields(text: str, path: Path) -> dict[str, Any]:
+    """The front matter `text`, as keywords for an `Entry`."""
+    import yaml
+
+    def parsed(loader: Any) -> dict[str, Any]:
+        fields = yaml.load(text, loader) or {}
+        if not isinstance(fields, dict):
+            raise ValueError("its front matter must be lines of NAME: VALUE")
+        return {str(key).lower(): value for key, value in fields.items()}
+
+    as_text = parsed(yaml.BaseLoader)
+    typed = parsed(yaml.SafeLoader)
+    when = as_text.get("description", "")
+    scope = as_text.get("scope", "")
+    data = from_plain(typed.get("data") or {})
+    utility = float(typed.get("utility") or 0)
+    if not (isinstance(when, str) and isinstance(scope, str) and isinstance(data, dict)):
+        raise ValueError("description and scope must be text, and data a mapping")
+    if not math.isfinite(utility):
+        raise ValueError("utility must be finite")
+    unknown = [key for key in as_text if key not in _FIELDS]
+    if unknown:
+        log.warning("%r: a skill has no place for %.200r. Put under data: what you want kept.", str(path), unknown)
+    return {"when": when, "scope": scope, "utility": utility, "data": data}
+
+# %% ../../nbs/stores/10_markdown.ipynb #3b3e333e
 def from_markdown(path: Path) -> Entry:
     """The skill in a file, with id 0."""
     import yaml
 
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        if "\0" in text[:2]:
-            raise ValueError("it was saved as UTF-16 or is not text")
-        if not (found := _FRONT.match(text)) and re.match(r"\s*---[ \t]*\n\w+:", text):
+        text = read_text(path)
+        front_matter = _FRONT_MATTER.match(text)
+        if not front_matter and re.match(r"\s*---[ \t]*\n\w+:", text):
             raise ValueError("its front matter has no closing ---")
-        if not (body := text[found.end() if found else 0 :].strip()):
+        body = text[front_matter.end() :] if front_matter else text
+        if not body.strip():
             raise ValueError("it has no text")
-        front = yaml.safe_load(found[1]) or {} if found else {}
-        words = yaml.load(found[1], yaml.BaseLoader) or {} if found else {}  # so that "no" and "007" stay text
-        when, scope, data = words.get("description", ""), words.get("scope", ""), from_plain(front.get("data") or {})
-        if not (isinstance(when, str) and isinstance(scope, str) and isinstance(data, dict)):
-            raise ValueError("description and scope must be text, and data a mapping")
-        if not math.isfinite(utility := float(front.get("utility") or 0)):
-            raise ValueError("utility must be finite")
+        if not front_matter:
+            return Entry(0, body.strip())
+        lines_above = "\n" * text.count("\n", 0, front_matter.start(1))  # so that YAML's errors give the file's lines
+        return Entry(0, body.strip(), **_front_fields(lines_above + front_matter[1], path))
     except (ValueError, TypeError, AttributeError, LookupError, yaml.YAMLError) as error:
-        raise FormatError(f"{path} is not a skill in UTF-8 Markdown with YAML front matter: {error}") from error
-    return Entry(0, body, when, scope, utility=utility, data=data)
+        raise FormatError(f"{path} is not a skill in Markdown with YAML front matter: {error}") from error
+
+# %% ../../nbs/stores/10_markdown.ipynb #d02b2088
+_MARKDOWN_SUFFIXES = (".md", ".markdown")
+_ABOUT_THE_FOLDER = re.compile(
+    r"(?i:read_?me|licen[cs]e|changelog|contributing|code[-_]of[-_]conduct|third[-_]party[-_]notices)([-_.].*)?"
+    r"|AGENTS|AUTHORS|CLAUDE|HISTORY|INDEX|INSTALL|NOTICE|SECURITY|TODO"  # in lower case, these could name skills
+)
+
+
+def _main_file(folder: Path) -> list[Path]:
+    """The folder's `SKILL.md`, as a list of one or none. Of several spellings, capitals come first."""
+    return sorted(file for file in folder.glob("[sS][kK][iI][lL][lL].[mM][dD]") if file.is_file())[:1]
+
+
+def _is_loose_skill(file: Path) -> bool:
+    if file.name.startswith(".") or file.suffix.lower() not in _MARKDOWN_SUFFIXES:
+        return False
+    if not _ABOUT_THE_FOLDER.fullmatch(file.stem):
+        return True
+    try:
+        return bool(_FRONT_MATTER.match(read_text(file)))
+    except FormatError:
+        return False
+
+
+def _skills_in(folder: Path) -> list[Path]:
+    files = []
+    for child in folder.iterdir():
+        if child.is_dir():
+            files += _main_file(child)
+        elif _is_loose_skill(child):
+            files.append(child)
+    return sorted(files)
+
+# %% ../../nbs/stores/10_markdown.ipynb #6247262f
+def _left_out(folder: Path, skills: set[Path]) -> list[str]:
+    names = []
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for name in files:
+            file = Path(parent, name)
+            if re.search(r"^skill\.|^[^.].*\.(mdx?|markdown)\b", name.lower()) and file not in skills:
+                names.append(file.relative_to(folder).as_posix())
+    return sorted(names, key=lambda name: ("skill." not in name.lower(), name))  # the likely skills first
 
 
 def skill_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's Markdown files and the `SKILL.md` of the folders in it."""
-    if (own := path / "SKILL.md").is_file():
-        return [own]
-    files = [path] if path.is_file() else [*path.glob("*.[mM][dD]"), *path.glob("*/SKILL.md")]
-    if not (files := [file for file in files if file == path or not file.name.startswith(".")]):
-        raise UsageError(f"{path} is no Markdown file, and no folder with any in it.")
-    return sorted(files)
+    """The file itself, or the skills in a folder."""
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise UsageError(f"There is no file or folder {path}.")
+    skills = _main_file(path) or _skills_in(path)
+    left_out = _left_out(path, set(skills))
+    note = f"Not taken as skills ({len(left_out)}): {left_out!r:.400}. To import one, pass its own path."
+    if not skills:
+        raise UsageError(f"{path} holds no skill in Markdown. {note if left_out else ''}".strip())
+    if left_out:
+        log.warning("%s: %s", path, note)
+    return skills

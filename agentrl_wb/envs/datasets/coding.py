@@ -15,7 +15,8 @@ from ...core.records import Step, Task
 from ...core.util.errors import check_count, log
 from .data_env import DataEnv, sample
 from .sandbox import Sandbox
-from ...tasks.loading import field
+from ...tasks.fields import field
+from ...tasks.grading import is_blank
 
 
 def _names(tree: ast.AST) -> set[str]:
@@ -45,6 +46,9 @@ def _human_eval(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _problem(row: dict[str, Any]) -> dict[str, Any] | None:
+    if is_blank(row["test" if "entry_point" in row else "test_list"]):
+        log.warning("Problem %s is left out: it has no tests.", row["task_id"])
+        return None
     testing = "\n".join([*row.get("test_list", ()), row.get("test_setup_code") or ""])
     if any(f"{name}(" in testing for name in re.findall(r"(?m)^class\s+(\w+)", row.get("code", ""))):
         log.warning("Problem %s is left out: its tests need a class of the solution's.", row["task_id"])

@@ -17,8 +17,8 @@ from ...core.records import Step, Task
 from ...core.util.errors import check_count, check_name
 from .data_env import DataEnv, sample
 from ..tools.tool_env import ToolEnv
-from ...tasks.grading import answer_f1, exact_match, token_f1
-from ...tasks.loading import field
+from ...tasks.fields import field
+from ...tasks.grading import answer_f1, exact_match, gold_answers, is_blank, token_f1
 
 
 def _question(row: dict[str, Any]) -> dict[str, Any]:
@@ -31,10 +31,12 @@ def _question(row: dict[str, Any]) -> dict[str, Any]:
             context, facts = zip(context["title"], context["sentences"], strict=True), zip(facts["title"], strict=True)
         needed = {fact[0] for fact in facts}
         parts = [(title, "".join(sentences), title in needed) for title, sentences in context]
+    aliases = row.get("answer_aliases")
+    answers = [row["answer"], *(aliases if isinstance(aliases, list) else gold_answers(aliases))]
     return {
         "id": row.get("_id", row.get("id")),
         "question": row["question"].strip(),
-        "answers": [answer.strip() for answer in [row["answer"], *row.get("answer_aliases", ())]],
+        "answers": ["" if is_blank(answer) else answer.strip() for answer in answers],
         "passages": [[title.strip(), text.strip()] for title, text, _ in parts],
         "evidence": [place for place, (_, _, supporting) in enumerate(parts) if supporting],
     }
@@ -107,7 +109,10 @@ class SearchQA(DataEnv, ToolEnv):
         return "\n".join(f"{title}: {text}" for title, text in hits) or "Nothing was found."
 
     def finish(self, answer: str) -> Step:
-        golds, retrieved = field(self.task, "answers"), " ".join(text for _, text in self.found)
+        golds = gold_answers(field(self.task, "answers"))
+        if not golds:
+            return Step(reward=None, done=True)
+        retrieved = " ".join(text for _, text in self.found)
         overlaps = [token_f1(retrieved, text) for _, text in self._evidence()]
         info = {"exact_match": float(any(exact_match(answer, gold) for gold in golds))}
         info |= {"f1": max(answer_f1(answer, gold) for gold in golds), "overlap": sum(overlaps) / max(len(overlaps), 1)}
@@ -120,7 +125,8 @@ class SearchQA(DataEnv, ToolEnv):
             self.queries
         ) < self.max_turns - 1:
             return json.dumps({"name": "search", "arguments": {"query": titles[0]}}, ensure_ascii=False)
-        return self.task.data["answers"][0]
+        golds = gold_answers(self.task.data["answers"])
+        return golds[0] if golds else "unknown"
 
     def _evidence(self) -> list[list[str]]:
         return [self.task.data["passages"][place] for place in self.task.data["evidence"]]

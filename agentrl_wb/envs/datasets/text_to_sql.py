@@ -22,13 +22,15 @@ from ...core.util.files import PathLike
 from .data_env import DataEnv, sample
 from .queries import Result, column_match, is_ordered, run_query, same_result
 from ..tools.tool_env import ToolEnv
-from ...tasks.loading import field
+from ...tasks.fields import field
+from ...tasks.grading import is_blank
 
 
 def _question(row: dict[str, Any]) -> dict[str, Any]:
     if not re.fullmatch(r"\w[\w .-]*", row["db_id"]):
         raise ValueError(f"db_id is {row['db_id']!r:.60}, which is not a plain name")
-    return {"db_id": row["db_id"], "question": row["question"].strip(), "query": row["query"].strip()}
+    query = "" if is_blank(row["query"]) else row["query"].strip()
+    return {"db_id": row["db_id"], "question": row["question"].strip(), "query": query}
 
 
 @cache
@@ -83,7 +85,8 @@ class TextToSQL(DataEnv, ToolEnv):
 
     def reset(self, task: Task) -> Step:
         self.task, self.file = task, self._file(field(task, "db_id"))
-        self.gold = run_query(self.file, field(task, "query"), 10 * self.seconds, self.max_rows)
+        query = field(task, "query")
+        self.gold = Result() if is_blank(query) else run_query(self.file, query, 10 * self.seconds, self.max_rows)
         if self.gold.error:
             raise FormatError(f"The gold query of task {task.id!r} fails: {self.gold.error}")
         names = self._query("SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite_%'").rows
@@ -102,13 +105,16 @@ class TextToSQL(DataEnv, ToolEnv):
         return f"Error: {result.error}" if result.error else _shown(result, 10)
 
     def finish(self, answer: str) -> Step:
+        if is_blank(self.task.data["query"]):
+            return Step(reward=None, done=True)
         fenced = re.findall(r"```(?:sql(?:ite)?\b)?(.*?)(?:```|$)", answer, flags=re.DOTALL | re.IGNORECASE)
         self._scored([answer, *(block for block in fenced if re.search(r"(?i)\bselect\b", block))][-1])
         success = self.match == 1
         return Step(reward=self.match if self.partial_credit else float(success), done=True, success=success)
 
     def expert(self) -> str:
-        return self.task.data["query"]
+        query = self.task.data["query"]
+        return "SELECT NULL" if is_blank(query) else query
 
     def _file(self, name: str) -> Path:
         if not (file := (self.databases or _sample_databases()) / name / f"{name}.sqlite").is_file():
@@ -126,6 +132,8 @@ class TextToSQL(DataEnv, ToolEnv):
 
     def _scored(self, sql: str) -> Result:
         result = self._query(sql)
+        if is_blank(self.task.data["query"]):
+            return result
         same = same_result(result, self.gold, is_ordered(self.task.data["query"]))
         self.match = 1.0 if same else column_match(result, self.gold)
         return result

@@ -16,7 +16,7 @@ from ...core.records import Step, Task
 from ...core.util.errors import FormatError, UsageError, check_name, extra
 from ...core.util.files import PathLike
 from .adapting import Pooled, one_line
-from ...tasks.loading import field
+from ...tasks.fields import field
 
 _FOLDERS = {"train": "train", "validation": "valid_seen", "test": "valid_unseen"}
 

@@ -15,7 +15,7 @@ from ...core.env import clone
 from ...core.records import Step, Task
 from ...core.util.errors import UsageError, check_name, extra
 from .adapting import Pooled, one_line
-from ...tasks.loading import field
+from ...tasks.fields import field
 
 
 class ScienceWorld(Pooled):

@@ -15,7 +15,8 @@ from ...core.records import Step, Task
 from ...core.util.errors import UsageError, extra
 from ..datasets.data_env import DataEnv
 from .adapting import OwnRandom, one_line
-from ...tasks.loading import as_task_set, field
+from ...tasks.fields import field
+from ...tasks.loading import as_task_set
 
 
 def _plain(item: str) -> str:

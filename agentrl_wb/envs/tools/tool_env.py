@@ -15,8 +15,8 @@ from ...core.scoring import as_score
 from ...core.tool_calls import CALL_FORM, ToolCall, find_calls
 from ...core.util.errors import UsageError, check_count
 from .schemas import Tool, run_tool, schema_of, tool_name
-from ...tasks.grading import same_answer
-from ...tasks.loading import fill
+from ...tasks.fields import fill
+from ...tasks.grading import is_blank, same_answer
 
 
 class ToolEnv(Env):
@@ -65,8 +65,8 @@ class ToolEnv(Env):
         if self.grade:
             reward = as_score(self.grade(answer, self.task), "grade")
         elif isinstance(self.task.data, dict) and "answer" in self.task.data:
-            missing = (gold := self.task.data["answer"]) is None or (isinstance(gold, float) and gold != gold)
-            reward = None if missing else float(same_answer(answer, gold))
+            gold = self.task.data["answer"]
+            reward = None if is_blank(gold) else float(same_answer(answer, gold))
         else:
             return Step(done=True)  # it is left to a reward, such as a judge
         return Step(reward=reward, done=True, success=None if reward is None else reward >= 1)
