@@ -13,7 +13,7 @@ from helpers import Chat, Guess, flat, perturbed
 
 import agentrl_wb as wb
 from agentrl_wb.train.correction import truncated_weights
-from agentrl_wb.train.learner import Learner
+from agentrl_wb.train.learner import Learner, learn
 
 SHORT = wb.Sampling(max_new_tokens=3)
 
@@ -97,10 +97,8 @@ def test_aggregations_match_the_reference(case):
 
 
 def update(policy, rollouts, *losses):
-    learner = Learner(policy, losses, 1e-3, 0)
-    return learner.update(
-        rollouts, rollouts.advantages(lambda batch: [[1.0] * len(g.episodes) for g in batch], "token"), 0
-    )
+    ones = rollouts.advantages(lambda batch: [[1.0] * len(g.episodes) for g in batch], "token")
+    return learn(Learner(policy, losses, 1e-3, 0), rollouts, ones, 0)
 
 
 def test_forced_tokens_are_masked_before_anything_is_computed(policy):

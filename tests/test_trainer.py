@@ -1,5 +1,6 @@
 """What a trainer logs and refuses, and how it treats its folder."""
 
+import inspect
 import json
 import shutil
 import subprocess
@@ -138,6 +139,56 @@ def test_an_edit_between_fits_is_reported_and_recorded(train, caplog):
     env.max_turns = 1
     assert trainer.fit(2).settings["env"]["max_turns"] == 1 and "max_turns: was 3, now 1" in caplog.text
     assert train(env).policy.version == trainer.policy.version
+
+
+def test_assigning_any_setting_is_refused_and_changes_nothing(train, caplog):
+    trainer = train(lr=0.01)
+    for name in inspect.signature(wb.Trainer).parameters:
+        with pytest.raises(wb.UsageError, match=f'{name}= and if_exists="continue"'):
+            setattr(trainer, name, object())
+    trainer.learning_rate = 0.5
+    assert "no setting 'learning_rate'" in caplog.text
+    assert trainer.fit(1).metrics["lr"].tolist() == [0.01]
+
+
+def test_a_subclass_may_keep_its_arguments_and_attributes(policy, tmp_path, caplog):
+    class Mine(wb.Trainer):
+        def __init__(self, env, lr):
+            self.group_size = 2
+            super().__init__(policy, env, lr=lr, group_size=self.group_size, eval_tasks=0, dir=tmp_path)
+            self.env, self.lr, self.note = env, lr, "mine"
+
+    assert Mine(Guess(), 0.01).fit(1).step == 1 and "no setting" not in caplog.text
+
+
+def test_a_fit_with_nothing_to_do_says_so(train, policy, tmp_path, caplog):
+    trainer = train()
+    trainer.fit(2)
+    assert "already" not in caplog.text
+    assert trainer.fit(2).step == 2 and "already at step 2, so there is nothing left" in caplog.text
+    assert list(trainer.steps(1)) == [] and "already at step 2, past until=1" in caplog.text
+    shown = wb.rollout(wb.Expert(), wb.envs.Courier(), 2, 1)
+    for _ in range(2):
+        wb.imitate(policy, shown, dir=tmp_path / "warm")
+    assert caplog.text.count("warm is already at step 1") == 1
+
+
+@pytest.mark.parametrize(
+    ("keyword", "base", "name", "hook"),
+    [
+        ("credit", wb.credit.GRPO, "for_polcy", "for_policy"),
+        ("credit", wb.credit.GRPO, "metric", "metrics"),
+        ("curriculum", wb.Curriculum, "observes", "observe"),
+        ("agent", wb.Agent, "lookback", "look_back"),
+        ("env", Guess, "check_set_up", "check_setup"),
+        ("losses", wb.losses.Clipped, "parameter", "parameters"),
+        ("losses", wb.losses.Clipped, "statedict", "state_dict"),
+    ],
+)
+def test_a_misspelled_hook_is_named(train, caplog, keyword, base, name, hook):
+    part = type("Mine", (base,), {name: lambda self: None, "helper": lambda self: None})()
+    train(**{keyword: part})
+    assert caplog.messages == [f"The trainer never calls Mine.{name}(). Did you mean {hook}()?"]
 
 
 def test_a_transform_cannot_change_the_record(train):

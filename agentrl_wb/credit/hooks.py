@@ -9,6 +9,7 @@ __all__ = ['bind_estimator', 'update_estimator']
 from typing import Any
 
 from ..core.advantages import Estimator, name_of
+from ..core.protocols import learns, reads_policy, reports_metrics
 from ..core.rollouts import Rollouts
 from ..core.scoring import as_score
 from ..core.util.errors import UsageError
@@ -16,16 +17,18 @@ from ..core.util.errors import UsageError
 # %% ../../nbs/credit/08_hooks.ipynb #db9a84ef
 def bind_estimator(estimator: Estimator, policy: Any) -> Estimator:
     """`estimator`, or its copy for `policy` if it wants one."""
-    return estimator.for_policy(policy) if hasattr(estimator, "for_policy") else estimator
+    return estimator.for_policy(policy) if reads_policy(estimator) else estimator
 
 
-def update_estimator(estimator: Any, batch: Rollouts) -> dict[str, float]:
-    """The estimator's metrics on `batch`, after which it may learn from it."""
-    found = estimator.metrics(batch.visible()) if batch and hasattr(estimator, "metrics") else {}
+def update_estimator(estimator: Estimator, batch: Rollouts) -> dict[str, float]:
+    """The estimator's metrics on `batch`, after which it may learn from the batch."""
+    if not batch:
+        return {}
     source = f"{name_of(estimator)}.metrics()"
-    if not isinstance(found, dict):
-        raise UsageError(f"{source} gave {found!r:.80}; it must give a dict from names to numbers.")
-    if batch and hasattr(estimator, "learn"):
+    metrics = estimator.metrics(batch.visible()) if reports_metrics(estimator) else {}
+    if not isinstance(metrics, dict):
+        raise UsageError(f"{source} gave {metrics!r:.80}; it must give a dict from names to numbers.")
+    if learns(estimator):
         estimator.learn(batch.visible())
-    scores = {name: as_score(value, source) for name, value in found.items()}
+    scores = {name: as_score(value, source) for name, value in metrics.items()}
     return {f"credit/{name}": score for name, score in scores.items() if score is not None}
