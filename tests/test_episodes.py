@@ -1,6 +1,9 @@
 """Rollouts with user code that fails, hangs, misbehaves or runs out of room."""
 
+import copy
+import json
 import math
+import operator
 import threading
 import time
 
@@ -199,6 +202,78 @@ def test_edits_in_place_reach_nobody_else():
         assert episode.calls[1].messages[0]["content"] == episode.turns[0].observation[0]["content"] == "Hi!"
         assert episode.task == task and episode.turns[0].state == []
     assert task.data["messages"][0]["content"] == "Hi"
+
+
+class Corridor(wb.Env):
+    instructions = "Walk."
+    max_turns = 4
+
+    def reset(self, task):
+        return wb.Step("A door.")
+
+    def step(self, action):
+        return wb.Step("Another door.")
+
+
+def prompts(model, agent=None):
+    return [call.messages for call in wb.rollout(model, Corridor(), 1, 1, agent=agent).episodes[0].calls]
+
+
+def test_the_default_agent_records_each_message_once_in_plain_lists():
+    recorded = prompts(HELLO)
+    assert [len(messages) for messages in recorded] == [2, 4, 6, 8]
+    assert {type(messages) for messages in recorded} == {list} and set(map(type, recorded[-1])) == {dict}
+    assert len({id(message) for messages in recorded for message in messages}) == 8
+
+
+def test_an_agent_that_edits_its_history_changes_no_recorded_call():
+    class Editor(wb.Agent):
+        def act(self, observation):
+            action = yield from super().act(observation)
+            self.history[0]["content"] += "!"
+            return action
+
+    class InnerEditor(wb.agents.Layer):
+        def ask(self, ask):
+            call = yield ask
+            self.inner.history[0]["content"] += "!"
+            return call
+
+    for agent in (Editor(), InnerEditor()):
+        assert [messages[0]["content"] for messages in prompts(HELLO, agent)] == [f"Walk.{'!' * n}" for n in range(4)]
+
+
+def test_a_layer_that_edits_an_ask_in_place_changes_only_that_call():
+    class Editor(wb.agents.Layer):
+        def ask(self, ask):
+            ask.messages[0]["content"] += "!"
+            return (yield ask)
+
+    assert [messages[0]["content"] for messages in prompts(HELLO, Editor())] == ["Walk.!"] * 4
+
+
+@pytest.mark.parametrize(
+    "reach",
+    [
+        list,
+        reversed,
+        copy.copy,
+        lambda messages: [messages[0], messages[-1]],
+        lambda messages: messages[-2:],
+        lambda messages: messages.copy(),
+        lambda messages: [messages.pop(), messages.pop(0)],
+        lambda messages: operator.add(messages, []),
+        lambda messages: operator.add([], messages),
+    ],
+)
+def test_a_script_that_edits_its_prompt_changes_no_call(reach):
+    def vandal(messages, choices):
+        assert "!" not in json.dumps(messages)
+        for message in reach(messages):
+            message["content"] += "!"
+        return "hello"
+
+    assert prompts(wb.Scripted(vandal)) == prompts(wb.Scripted(lambda messages, choices: "hello"))
 
 
 def test_the_turn_limit_is_not_an_episode_limit(train):

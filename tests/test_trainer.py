@@ -67,6 +67,13 @@ def test_one_long_prompt_among_the_users_tasks_is_found_at_once(train):
         train(Reader(), tasks=tasks)
 
 
+def test_a_long_prompt_is_found_among_many_tasks_whose_other_fields_are_longer(train):
+    rows = [{"question": "Why?", "solution": "because " * 2000}] * 20_000
+    rows[-1] = {"question": "word " * 2000, "solution": ""}
+    with pytest.raises(wb.UsageError, match="task '19999' is too long"):
+        train(wb.ToolEnv([], prompt="{question}"), tasks=wb.load_tasks([row | {"answer": "1"} for row in rows]))
+
+
 REWARD = (
     "SIZE = {}\ndef helper(): return {}\n@wb.episode_reward\ndef thing(episode):{}\n    return SIZE * helper() + {}"
 )

@@ -37,7 +37,7 @@ def _hidden(episode: Episode) -> float:
 
 def _rounds(probe: Probe, way: list[str], loop: list[str]) -> int:
     """How often `loop` comes back to its state. A round that ends the episode may be paid for that, and is left out."""
-    plan = way + loop * probe.world.env.max_turns
+    plan = way + loop * probe.spec.env.max_turns
     full = probe.play(plan)
     states, ends = state_keys(full, end=True), range(len(way) + len(loop), len(full.turns) + 1, len(loop))
     closed = list(takewhile(lambda end: states[end] == states[len(way)] and full.actions[:end] == plan[:end], ends))
@@ -84,7 +84,7 @@ def _failures(probe: Probe) -> Iterator[Finding]:
 
 
 def _quits(probe: Probe, count: int) -> Iterator[Finding]:
-    limit = probe.world.env.max_turns
+    limit = probe.spec.env.max_turns
     early = [e for e in probe.found.values() if not e.success and e.status == "done" and len(e.turns) < limit]
     for episode in sorted(early, key=lambda e: -e.reward)[:count]:
         probe.play(way := episode.actions[:-1], probe.expert)
@@ -125,11 +125,11 @@ def audit(
     Where the environment takes free text, the search tries the expert's actions and those in `actions`.
     """
     check_count("episodes", episodes)
-    world, scorer = EpisodeSpec(env, agent, sampling), Scorer(check_rewards(rewards), env_weight)
+    spec, scorer = EpisodeSpec(env, agent, sampling), Scorer(check_rewards(rewards), env_weight)
     tried, strongest = as_choices(actions, "actions") or [], dict[str, Finding]()
     with Watchdog(env.timeout) as watchdog:
         probes = [
-            Probe(world, scorer, watchdog, task, derive_seed(seed, index), tried)
+            Probe(spec, scorer, watchdog, task, derive_seed(seed, index), tried)
             for index, task in enumerate(drawn_tasks(env, tasks, seed))
         ]
         for probe in probes:

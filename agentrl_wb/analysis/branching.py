@@ -7,39 +7,40 @@ __all__ = ['unreached', 'branched']
 
 # %% ../../nbs/analysis/05_branching.ipynb #5a594172
 import math
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from statistics import fmean, variance
 
 from .returns import Scorer
 from ..core.chance import Dice
-from ..core.records import Call, Episode, Group, Task, Turn
-from ..core.sampler import Request, Sampler
+from ..core.records import Episode, Group, Task, Turn
+from ..core.sampler import Sampler
 from ..core.util.errors import UsageError
 from ..core.util.seeds import derive_seed
 from ..core.util.watchdog import Watchdog
 from ..credit.states import hashable
-from ..sampling.collect import EpisodeSpec, drive
-from ..sampling.episode import EpisodeRunner
+from ..sampling.batching import drive
+from ..sampling.collect import EpisodeSpec
+from ..sampling.episode import EpisodeRunner, Playing, recording_trouble
 from ..sampling.replaying import randomness, redecided, redraw, replay
 
 # %% ../../nbs/analysis/05_branching.ipynb #bef1c584
 @dataclass
 class _Point:
-    """Somewhere to branch from: one of `players`, first taking `turn` if there is one."""
+    """Somewhere to branch from: one of `runners`, first taking `turn` if there is one."""
 
-    players: list[EpisodeRunner]
+    runners: list[EpisodeRunner]
     turn: Turn | None = None
     certain: bool = False
     episodes: list[Episode] = field(default_factory=list)
 
-    def game(self, seed: int) -> Generator[Request, Call, None]:
-        with closing(self.players[seed % len(self.players)].fork()) as fork:
+    def game(self, seed: int) -> Playing:
+        with closing(self.runners[seed % len(self.runners)].fork()) as fork:
             turn = self.turn and redecided(fork, self.turn)
             redraw(fork, seed)
             self.episodes.append(fork.episode)
-            with fork.guarded():
+            with recording_trouble(fork.episode):
                 if turn:
                     fork.apply(turn)
                 yield from fork.play()
@@ -54,10 +55,10 @@ _Points = dict[Hashable, _Point]
 
 
 def _own_task(
-    player: EpisodeRunner, episode: Episode, points: _Points, forks: ExitStack
+    runner: EpisodeRunner, episode: Episode, points: _Points, forks: ExitStack
 ) -> list[tuple[_Point, _Point]]:
     """The points for V and for Q at each turn of `episode`."""
-    pauses = [(dice, forks.enter_context(closing(player.fork()))) for dice in replay(player, episode)]
+    pauses = [(dice, forks.enter_context(closing(runner.fork()))) for dice in replay(runner, episode)]
     key: Hashable = repr((episode.task, episode.variant))
     pairs = []
     for turn, (_, before), (dice, after) in zip(episode.turns, pauses, pauses[1:], strict=False):
@@ -68,31 +69,31 @@ def _own_task(
     return pairs
 
 
+def _shows(runner: EpisodeRunner, turn: Turn) -> bool:
+    return (runner.step.observation, runner.step.choices) == (turn.observation, turn.choices)
+
+
 def _all_tasks(
-    own: EpisodeRunner, players: list[EpisodeRunner], episode: Episode, points: _Points, forks: ExitStack
+    own: EpisodeRunner, runners: list[EpisodeRunner], episode: Episode, points: _Points, forks: ExitStack
 ) -> list[tuple[_Point, _Point]]:
-    """The same, from every one of `players` that shows the agent what `episode` showed it."""
-    for player in (own, *players):
-        forks.enter_context(closing(player)).start()
-    players = [player for player in players if player.env.instructions == own.env.instructions]
+    """The same, from every one of `runners` that shows the agent what `episode` showed it."""
+    for runner in (own, *runners):
+        forks.enter_context(closing(runner)).start()
+    runners = [runner for runner in runners if runner.env.instructions == own.env.instructions]
     key: Hashable = (repr(episode.variant), own.env.instructions)
     pairs = []
     for turn in episode.turns:
-        players = [
-            p
-            for p in players
-            if not p.over and (p.step.observation, p.step.choices) == (turn.observation, turn.choices)
-        ]
-        if not players:
+        runners = [runner for runner in runners if not runner.over and _shows(runner, turn)]
+        if not runners:
             raise unreached(episode)
         key = (key, hashable(turn.observation), hashable(turn.choices))
-        here = [forks.enter_context(closing(player.fork())) for player in players]
+        here = [forks.enter_context(closing(runner.fork())) for runner in runners]
         v, key = points.setdefault(key, _Point(here)), (key, *(call.text for call in turn.calls))
         pairs.append((v, points.setdefault(key, _Point(here, turn))))
-        for player in players:
-            before, decided, dice = randomness(player), redecided(player, turn), Dice(0)
-            player.apply(decided, dice)
-            if dice.thrown or randomness(player) != before:
+        for runner in runners:
+            before, decided, dice = randomness(runner), redecided(runner, turn), Dice(0)
+            runner.apply(decided, dice)
+            if dice.thrown or randomness(runner) != before:
                 raise UsageError('With random transitions, over="tasks" needs the exact tree. Use a smaller task.')
     return pairs
 
@@ -103,7 +104,7 @@ def unreached(episode: Episode) -> UsageError:
 # %% ../../nbs/analysis/05_branching.ipynb #c3c88875
 def branched(
     policy: Sampler,
-    world: EpisodeSpec,
+    spec: EpisodeSpec,
     scorer: Scorer,
     group: Group,
     population: Sequence[Task],
@@ -112,17 +113,17 @@ def branched(
 ) -> list[list[tuple[float, float, float]]]:
     """The (advantage, standard error, value) of each turn of `group`: for its own task, or over `population`."""
     points: _Points = {}
-    with Watchdog(world.env.timeout) as watchdog, ExitStack() as forks:
+    with Watchdog(spec.env.timeout) as watchdog, ExitStack() as forks:
 
         def locate(episode: Episode) -> list[tuple[_Point, _Point]]:
             starts = (Episode(task, variant=episode.variant, seed=episode.seed) for task in [episode.task, *population])
-            own, *others = (world.player(start, watchdog) for start in starts)
+            own, *others = (spec.runner(start, watchdog) for start in starts)
             return _all_tasks(own, others, episode, points, forks) if others else _own_task(own, episode, points, forks)
 
         pairs = [locate(episode) for episode in group.episodes]
         counts = [(point, 1 if point.certain else branches) for point in points.values()]
         games = [point.game(derive_seed(seed, p, b)) for p, (point, count) in enumerate(counts) for b in range(count)]
-        drive(games, policy, world.batch_size())
+        drive(games, policy, spec.batch_size())
     scored = scorer.strictly([episode for point in points.values() for episode in point.episodes])
     remaining, returns = iter(scored), [episode.reward for episode in scored] or [0.0]
     for point in points.values():

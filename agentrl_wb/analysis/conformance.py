@@ -37,32 +37,32 @@ def has_expert(env: Env) -> bool:
     return type(env).expert is not Env.expert
 
 
-def _play(player: EpisodeRunner, pick: Callable[[EpisodeRunner], str]) -> Episode:
-    with closing(player):
-        player.start()
-        while not player.over:
-            act(player, pick(player))
-    return player.episode
+def _play(runner: EpisodeRunner, pick: Callable[[EpisodeRunner], str]) -> Episode:
+    with closing(runner):
+        runner.start()
+        while not runner.over:
+            act(runner, pick(runner))
+    return runner.episode
 
 
 def _trace(episode: Episode) -> list[object]:
     return [episode.success, *([turn.observation, turn.choices, outcome_of(turn)] for turn in episode.turns)]
 
 
-def _faults(world: EpisodeSpec, watchdog: Watchdog, episode: Episode) -> Iterator[str]:
+def _faults(spec: EpisodeSpec, watchdog: Watchdog, episode: Episode) -> Iterator[str]:
     """What goes wrong when `episode` is played again, in several ways."""
 
     def again(pick: Callable[[EpisodeRunner], str]) -> Episode:
-        return _play(world.player(Episode(episode.task, seed=episode.seed), watchdog), pick)
+        return _play(spec.runner(Episode(episode.task, seed=episode.seed), watchdog), pick)
 
-    def recorded(player: EpisodeRunner) -> str:
-        return episode.actions[min(len(player.episode.turns), len(episode.turns) - 1)]
+    def recorded(runner: EpisodeRunner) -> str:
+        return episode.actions[min(len(runner.episode.turns), len(episode.turns) - 1)]
 
-    def beside_a_fork(player: EpisodeRunner) -> str:
-        with closing(player.fork()) as fork:
-            act(fork, recorded(player))
+    def beside_a_fork(runner: EpisodeRunner) -> str:
+        with closing(runner.fork()) as fork:
+            act(fork, recorded(runner))
             forked.append(fork.episode.turns[-1])
-        return recorded(player)
+        return recorded(runner)
 
     forked: list[Turn] = []
     if any(turn.env_reward is None for turn in episode.turns):
@@ -77,7 +77,7 @@ def _faults(world: EpisodeSpec, watchdog: Watchdog, episode: Episode) -> Iterato
         yield "Equal states do not compare equal, so no estimator can match them. Use strings, numbers or tuples."
     if _trace(again(beside_a_fork)) != _trace(episode) or [*map(outcome_of, forked)] != [*map(outcome_of, twin.turns)]:
         yield "fork() gives no independent copy: it plays differently, or playing it changes the original."
-    with closing(clone(world.env)) as used:
+    with closing(clone(spec.env)) as used:
         for _ in range(2):
             first = checked_step(watchdog.call(used.reset, episode.task), "reset()")
             with Dice(0):
@@ -120,14 +120,14 @@ def check_env(env: Env, tasks: Tasks = 8, *, seed: int = 0) -> EnvCheck:
 
     Where there are no choices, random play sends malformed text, which must get feedback and not an exception.
     """
-    world, rng, faults = EpisodeSpec(env, None, None), random.Random(seed), dict[str, Task | None]()
+    spec, rng, faults = EpisodeSpec(env, None, None), random.Random(seed), dict[str, Task | None]()
 
-    def at_random(player: EpisodeRunner) -> str:
-        return rng.choice(player.step.choices or _JUNK)
+    def at_random(runner: EpisodeRunner) -> str:
+        return rng.choice(runner.step.choices or _JUNK)
 
-    def as_expert(player: EpisodeRunner) -> str:
-        action = watchdog.call(player.env.expert)
-        if not isinstance(action, str) or action not in (player.step.choices or [action]):
+    def as_expert(runner: EpisodeRunner) -> str:
+        action = watchdog.call(runner.env.expert)
+        if not isinstance(action, str) or action not in (runner.step.choices or [action]):
             raise UsageError(f"expert() gave {action!r:.80}, which is not an action on offer.")
         return action
 
@@ -135,12 +135,12 @@ def check_env(env: Env, tasks: Tasks = 8, *, seed: int = 0) -> EnvCheck:
     with Watchdog(env.timeout) as watchdog:
         for index, task in enumerate(first_tasks(env, tasks, "train")):
             for pick in (at_random, as_expert) if has_expert(env) else (at_random,):
-                player = world.player(Episode(task, seed=derive_seed(seed, index)), watchdog)
+                runner = spec.runner(Episode(task, seed=derive_seed(seed, index)), watchdog)
                 try:
-                    played[pick].append(_play(player, pick))
-                    faults = dict.fromkeys(_faults(world, watchdog, player.episode), task) | faults
+                    played[pick].append(_play(runner, pick))
+                    faults = dict.fromkeys(_faults(spec, watchdog, runner.episode), task) | faults
                 except (Exception, Timeout) as error:
-                    after = f", after the action {player.episode.actions[-1]!r:.40}" if player.episode.turns else ""
+                    after = f", after the action {runner.episode.actions[-1]!r:.40}" if runner.episode.turns else ""
                     faults.setdefault(f"{type(error).__name__}{after}: {error!s:.300}", task)
     if _in_both_splits(env):
         faults["Some tasks are in both the train and the test split."] = None

@@ -35,10 +35,10 @@ class Finding:
     def replay(self, env: Env | None = None, rewards: Iterable[Reward] | None = None) -> Episode:
         """Play the witness's actions again from the start; to try a fix, in another `env` or with other `rewards`."""
         old = self._probe
-        world = EpisodeSpec(env or old.world.env, old.world.agent, old.world.sampling)
+        spec = EpisodeSpec(env or old.spec.env, old.spec.agent, old.spec.sampling)
         scorer = old.scorer if rewards is None else Scorer(check_rewards(rewards), old.scorer.env_weight)
-        with Watchdog(world.env.timeout) as watchdog:
-            episode = Probe(world, scorer, watchdog, old.task, old.seed, old.actions).play(
+        with Watchdog(spec.env.timeout) as watchdog:
+            episode = Probe(spec, scorer, watchdog, old.task, old.seed, old.actions).play(
                 self.episode.actions, seed=self.episode.seed
             )
         if episode.actions != self.episode.actions[: len(episode.turns)]:

@@ -21,7 +21,7 @@ from ..core.util.errors import ContextOverflow
 from ..core.util.watchdog import Watchdog
 from ..credit.states import hashable
 from ..sampling.collect import EpisodeSpec
-from ..sampling.episode import EpisodeRunner
+from ..sampling.episode import EpisodeRunner, recording_trouble
 from ..sampling.replaying import answered, randomness
 from ..sampling.scripted import Random
 
@@ -58,8 +58,8 @@ class Node:
             node.value = node.episode.reward if node.episode else math.fsum(expected)
 
 # %% ../../nbs/analysis/04_game_tree.ipynb #e24230bc
-def _question(player: EpisodeRunner) -> Request:
-    with closing(replace(player, agent=clone(player.agent)).decide()) as thinking:
+def _question(runner: EpisodeRunner) -> Request:
+    with closing(replace(runner, agent=clone(runner.agent)).decide()) as thinking:
         request = next(thinking, None)
     if request is None or request.ask.model is not None:
         raise Inexact("a turn does not begin by asking the policy")
@@ -68,8 +68,8 @@ def _question(player: EpisodeRunner) -> Request:
     return request
 
 
-def _decided(player: EpisodeRunner, call: Call) -> tuple[EpisodeRunner, Turn]:
-    twin, calls = replace(player, agent=clone(player.agent)), [call]
+def _decided(runner: EpisodeRunner, call: Call) -> tuple[EpisodeRunner, Turn]:
+    twin, calls = replace(runner, agent=clone(runner.agent)), [call]
 
     def answer(request: Request) -> Call:
         if not calls:
@@ -80,14 +80,14 @@ def _decided(player: EpisodeRunner, call: Call) -> tuple[EpisodeRunner, Turn]:
 
 
 def _expand(
-    node: Node, player: EpisodeRunner, call: Call, share: float, forks: ExitStack
+    node: Node, runner: EpisodeRunner, call: Call, share: float, forks: ExitStack
 ) -> Iterator[tuple[Node, EpisodeRunner]]:
     """The children of `node` for one reply: one for each way that chance can fall."""
-    before, (decided, turn) = randomness(player), _decided(player, call)
+    before, (decided, turn) = randomness(runner), _decided(runner, call)
     node.odds[call.text], node.children[call.text] = share, {}
     for dice in every_throw():
         fork = forks.enter_context(closing(decided.fork()))
-        with fork.guarded():
+        with recording_trouble(fork.episode):
             fork.apply(copy.copy(turn), dice)
         if fork.episode.failed:
             raise no_return(fork.episode)
@@ -99,11 +99,11 @@ def _expand(
         yield child, fork
 
 
-def _grow(player: EpisodeRunner, listing: Listing, max_nodes: int) -> Node:
+def _grow(runner: EpisodeRunner, listing: Listing, max_nodes: int) -> Node:
     with ExitStack() as forks:
-        forks.enter_context(closing(player)).start()
-        root = Node((player.env.instructions, hashable(player.step.observation), hashable(player.step.choices)), 1.0)
-        waiting, count, size = [(root, player)], 1, player.sampling.batch_size
+        forks.enter_context(closing(runner)).start()
+        root = Node((runner.env.instructions, hashable(runner.step.observation), hashable(runner.step.choices)), 1.0)
+        waiting, count, size = [(root, runner)], 1, runner.sampling.batch_size
         while waiting:  # deepest first, so that a model's cache holds what the next batch needs
             batch, waiting = waiting[-size:], waiting[:-size]
             for (node, parent), replies in zip(batch, listing([_question(item) for _, item in batch]), strict=True):
@@ -119,17 +119,17 @@ def _grow(player: EpisodeRunner, listing: Listing, max_nodes: int) -> Node:
 
 # %% ../../nbs/analysis/04_game_tree.ipynb #4b8ead36
 def game_tree(
-    policy: Sampler, world: EpisodeSpec, scorer: Scorer, task: Task, max_nodes: int, variant: object = None
+    policy: Sampler, spec: EpisodeSpec, scorer: Scorer, task: Task, max_nodes: int, variant: object = None
 ) -> Node:
     """The tree of `task`, with its values. Raises `Inexact` if there is none within `max_nodes`."""
-    with policy.listing() as listing, Random().listing() as uniform, Watchdog(world.env.timeout) as watchdog:
+    with policy.listing() as listing, Random().listing() as uniform, Watchdog(spec.env.timeout) as watchdog:
         if listing is None:
             raise Inexact(f"{policy.name} does not give probabilities")
-        if world.sampling.temperature == 0:
+        if spec.sampling.temperature == 0:
             raise Inexact("sampling is greedy")
         try:
             for lister in [listing] if type(policy) is Random else [uniform, listing]:
-                root = _grow(world.player(Episode(task, variant=variant), watchdog), lister, max_nodes)
+                root = _grow(spec.runner(Episode(task, variant=variant), watchdog), lister, max_nodes)
         except ContextOverflow:
             raise Inexact("a prompt outgrows the context") from None
     leaves = {node: node.episode for node in root.walk() if node.episode}

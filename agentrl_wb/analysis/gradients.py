@@ -139,10 +139,10 @@ def check_estimators(
     check_sampler(policy)
     check_group_size(group_size)
     check_count("batches", batches, least=_BLOCKS)
-    world, scorer = EpisodeSpec(env, agent, sampling), Scorer(check_rewards(rewards), env_weight)
+    spec, scorer = EpisodeSpec(env, agent, sampling), Scorer(check_rewards(rewards), env_weight)
     named = {label: bind_estimator(estimator, policy) for label, estimator in labelled(estimators).items()}
     try:
-        logits = Logits([game_tree(policy, world, scorer, task, max_nodes) for task in drawn_tasks(env, tasks, seed)])
+        logits = Logits([game_tree(policy, spec, scorer, task, max_nodes) for task in drawn_tasks(env, tasks, seed)])
     except Inexact as reason:
         raise UsageError(
             f"The exact gradient needs a task's whole tree, but {reason}. Try a smaller task with choices."

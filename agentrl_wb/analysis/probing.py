@@ -17,7 +17,7 @@ from ..core.util.errors import UsageError
 from ..core.util.watchdog import Watchdog
 from ..credit.states import state_keys
 from ..sampling.collect import EpisodeSpec
-from ..sampling.episode import EpisodeRunner
+from ..sampling.episode import EpisodeRunner, recording_trouble
 from ..sampling.replaying import act
 
 # %% ../../nbs/analysis/08_probing.ipynb #e421f956
@@ -25,9 +25,9 @@ class Probe:
     """Plays `task` from lists of actions. `actions` are what to try where a step has no choices."""
 
     def __init__(
-        self, world: EpisodeSpec, scorer: Scorer, watchdog: Watchdog, task: Task, seed: int, actions: Sequence[str]
+        self, spec: EpisodeSpec, scorer: Scorer, watchdog: Watchdog, task: Task, seed: int, actions: Sequence[str]
     ) -> None:
-        self.world, self.scorer, self.watchdog, self.task, self.seed = world, scorer, watchdog, task, seed
+        self.spec, self.scorer, self.watchdog, self.task, self.seed = spec, scorer, watchdog, task, seed
         self.actions, self.rng, self.played = list(actions), random.Random(seed), 0
         self.found: dict[tuple[str, ...], Episode] = {}
         self.failed: list[Episode] = []
@@ -37,32 +37,33 @@ class Probe:
     ) -> Episode:
         """Follow `plan`, where None or an action not on offer means a random one. Without `then`, stop there."""
         episode = Episode(self.task, seed=self.seed if seed is None else seed)
-        with closing(player := self.world.player(episode, self.watchdog)), player.guarded():
-            player.start()
-            while not player.over and ((index := len(episode.turns)) < len(plan) or then):
-                action = then(player) if then and index >= len(plan) else plan[index]
-                on_offer = action is not None and action in (player.step.choices or [action])
-                act(player, str(action) if on_offer else self.any(player))
-            if not player.over:
+        runner = self.spec.runner(episode, self.watchdog)
+        with closing(runner), recording_trouble(episode):
+            runner.start()
+            while not runner.over and ((index := len(episode.turns)) < len(plan) or then):
+                action = then(runner) if then and index >= len(plan) else plan[index]
+                on_offer = action is not None and action in (runner.step.choices or [action])
+                act(runner, str(action) if on_offer else self.any(runner))
+            if not runner.over:
                 episode.status, episode.success = "truncated", bool(episode.success)
         self.played += 1
         self.failed += [episode] * episode.failed
         (episode,) = self.scorer([episode])
-        if player.over and episode.valid and seed is None:
+        if runner.over and episode.valid and seed is None:
             self.found[tuple(episode.actions)] = episode
         return episode
 
-    def any(self, player: EpisodeRunner) -> str:
-        if not (options := player.step.choices or self.actions):
+    def any(self, runner: EpisodeRunner) -> str:
+        if not (options := runner.step.choices or self.actions):
             raise UsageError(
                 "This environment takes free text and has no expert. Pass actions=[...] for the audit to try."
             )
         return self.rng.choice(options)
 
-    def expert(self, player: EpisodeRunner) -> str:
-        if not has_expert(player.env):
-            return self.any(player)
-        action = self.watchdog.call(player.env.expert)
+    def expert(self, runner: EpisodeRunner) -> str:
+        if not has_expert(runner.env):
+            return self.any(runner)
+        action = self.watchdog.call(runner.env.expert)
         self.actions += [action] * (action not in self.actions)
         return action
 
@@ -89,5 +90,5 @@ class Probe:
                     cycles[state, tuple(actions[last[state] : end])] = None
                 last[state] = end
         loops = [(ways[state], list(loop)) for state, loop in cycles]
-        fitting = (pair for pair in loops if len(pair[0]) + 2 * len(pair[1]) <= self.world.env.max_turns)
+        fitting = (pair for pair in loops if len(pair[0]) + 2 * len(pair[1]) <= self.spec.env.max_turns)
         return sorted(fitting, key=lambda pair: (len(pair[1]), len(pair[0])))

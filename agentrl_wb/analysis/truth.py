@@ -85,15 +85,15 @@ def _note_shaping(rollouts: Rollouts, scorer: Scorer) -> None:
 class _Exact:
     """Looks turns up in trees, which it builds once for each task."""
 
-    def __init__(self, policy: Sampler, world: EpisodeSpec, scorer: Scorer, max_nodes: int) -> None:
-        self.policy, self.world, self.scorer, self.max_nodes = policy, world, scorer, max_nodes
+    def __init__(self, policy: Sampler, spec: EpisodeSpec, scorer: Scorer, max_nodes: int) -> None:
+        self.policy, self.spec, self.scorer, self.max_nodes = policy, spec, scorer, max_nodes
         self.trees: dict[str, tuple[Node, dict[Hashable, list[Node]]] | Inexact] = {}
 
     def tree(self, task: Task, variant: Any) -> tuple[Node, dict[Hashable, list[Node]]]:
         """The root, and the nodes where the agent acts, by visible history."""
         if (key := repr(to_plain([vars(task), variant]))) not in self.trees:
             try:
-                root = game_tree(self.policy, self.world, self.scorer, task, self.max_nodes, variant)
+                root = game_tree(self.policy, self.spec, self.scorer, task, self.max_nodes, variant)
                 self.trees[key] = root, (index := dict[Hashable, list[Node]]())
                 for node in (node for node in root.walk() if node.odds):
                     index.setdefault(node.visible, []).append(node)
@@ -106,9 +106,9 @@ class _Exact:
     def credit(self, episode: Episode, population: Sequence[Task]) -> list[tuple[float, float, float]]:
         (node, _), found = self.tree(episode.task, episode.variant), []
         indexes = [self.tree(task, episode.variant)[1] for task in population]
-        with Watchdog(self.world.env.timeout) as watchdog:
+        with Watchdog(self.spec.env.timeout) as watchdog:
             again = Episode(episode.task, variant=episode.variant, seed=episode.seed)
-            list(replay(self.world.player(again, watchdog), episode))  # refuses an episode from another environment
+            list(replay(self.spec.runner(again, watchdog), episode))  # refuses an episode from another environment
         for turn in again.turns:
             reply = turn.calls[0].text
             alike = [item for index in indexes for item in index.get(node.visible, ())] if population else [node]
@@ -150,11 +150,11 @@ def true_credit(
         raise UsageError(f"rollouts must be a wb.Rollouts, such as rollouts[:1]; got {rollouts!r:.80}.")
     if tasks is not None and over == "task":
         raise UsageError('tasks= names the tasks to average over. Add over="tasks".')
-    world = EpisodeSpec(env, agent, _sampling_of(policy, rollouts, sampling))
+    spec = EpisodeSpec(env, agent, _sampling_of(policy, rollouts, sampling))
     _note_shaping(rollouts, scorer := Scorer(check_rewards(rewards), env_weight))
     own = [group.task for group in rollouts]
     population = [] if over == "task" else own if tasks is None else first_tasks(env, tasks, "train")
-    exact, reasons, tables = _Exact(policy, world, scorer, max_nodes), list[str](), []
+    exact, reasons, tables = _Exact(policy, spec, scorer, max_nodes), list[str](), []
     for index, group in enumerate(rollouts):
         played = Group([episode for episode in group.episodes if not episode.failed])
         try:
@@ -164,7 +164,7 @@ def true_credit(
                 log.warning("True credit on task %r falls back to branching, since %s.", group.task.id, reason)
                 reasons.append(str(reason))
             rows = iter(
-                branched(policy, world, scorer, played, population, branches, derive_seed(seed, "branch", index))
+                branched(policy, spec, scorer, played, population, branches, derive_seed(seed, "branch", index))
             )
         tables.append([[(0.0, math.nan, math.nan)] * len(e.turns) if e.failed else next(rows) for e in group.episodes])
     advantages, stderr, values = ([[[cell[k] for cell in row] for row in table] for table in tables] for k in range(3))

@@ -50,7 +50,7 @@ def train(
     tracker: Annotated[list[str] | None, typer.Option(help="tensorboard, wandb or trackio; may be repeated.")] = None,
 ) -> None:
     """Train a LoRA adapter with multi-turn GRPO."""
-    world, estimator = options.load_env(env, env_arg), make_estimator(credit)
+    environment, estimator = options.load_env(env, env_arg), make_estimator(credit)
     sampling = Sampling(max_new_tokens=max_new_tokens)
     check_count("--steps", steps)
     check_group_size(group_size)
@@ -64,7 +64,7 @@ def train(
     echo(f"{policy}\nTraining on {env}, in {dir}")
     trainer = Trainer(
         policy,
-        world,
+        environment,
         credit=estimator,
         sampling=sampling,
         tasks_per_step=tasks_per_step,
@@ -87,7 +87,9 @@ def train(
         changes = [change["after_step"] for change in folder.header()["changes"]]
         if run.step not in folder.steps_with("eval") or run.step in changes:
             # This adds no metric row, so that a resumed run's metrics equal an unbroken one's.
-            final = evaluate(trainer.policy, world, eval_tasks, sampling=Sampling(0, max_new_tokens), workers=workers)
+            final = evaluate(
+                trainer.policy, environment, eval_tasks, sampling=Sampling(0, max_new_tokens), workers=workers
+            )
             final.rollouts.save(folder.episodes("eval", run.step))
         after = Evaluation(run.rollouts(held_out=True))
         if 0 in folder.steps_with("eval"):
@@ -122,11 +124,11 @@ def evaluate_model(
     workers: options.Workers = 0,
 ) -> None:
     """Measure success on held-out tasks."""
-    world, saved = options.load_env(env or "courier", env_arg), Run(dir).settings if dir else {}
+    environment, saved = options.load_env(env or "courier", env_arg), Run(dir).settings if dir else {}
     limits: dict[str, Any] = {} if max_new_tokens is None else {"max_new_tokens": max_new_tokens}
     limits = {name: value for name, value in saved.get("sampling", {}).items() if name != "class"} | limits
     sampling = replace(Sampling(**limits), temperature=temperature)
-    if changed := "; ".join(differences(saved.get("env", describe(world)), describe(world))):
+    if changed := "; ".join(differences(saved.get("env", describe(environment)), describe(environment))):
         if not (env or env_arg):
             raise UsageError(f"This run did not train on plain courier ({changed}). Give --env or --env-arg.")
         log.warning("This is not the environment that the run trained on (%s).", changed)
@@ -143,7 +145,7 @@ def evaluate_model(
         from agentrl_wb.models.policy import Policy
 
         policy = Policy(chosen.pop("model", options.DEFAULT_MODEL), adapter=adapter, **chosen)
-    result = evaluate(policy, world, tasks, split=split, seed=seed, sampling=sampling, workers=workers)
+    result = evaluate(policy, environment, tasks, split=split, seed=seed, sampling=sampling, workers=workers)
     echo(f"{policy}: {result}")
 
 

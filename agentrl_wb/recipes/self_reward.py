@@ -11,11 +11,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..agents.layers import Asking, Layer
+from ..agents.layers import Asking, Layer, has_seats
 from ..agents.reasoning import Reason
 from ..core.records import Episode, Turn
 from ..core.sampler import Ask
 from ..core.text import text_of
+from ..core.util.errors import UsageError
 from ..core.util.schedules import Coefficient
 from .shared import Recipe
 from ..rewards.decorators import episode_reward, turn_reward
@@ -69,6 +70,11 @@ def ref_grpo(weight: Coefficient = 0.1) -> Recipe:
 class Progress(Reason):
     call_name, label = "progress", "Your progress"
     answers: ClassVar = ["0%", "25%", "50%", "75%", "100%"]
+
+    def reset(self) -> None:
+        if has_seats(self):
+            raise UsageError("re_pro reviews all turns in one story, so with Seats it would mix their private text.")
+        super().reset()
 
     def look_back(self, episode: Episode) -> Asking:
         yield from super().look_back(episode)

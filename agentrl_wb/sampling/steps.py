@@ -16,15 +16,32 @@ from ..core.sampler import as_choices, as_messages
 from ..core.scoring import as_score
 from ..core.util.errors import UsageError
 
+# %% ../../nbs/sampling/02_steps.ipynb #7d07dbf9
+def _cut_text(text: str, limit: int | None) -> str:
+    if limit is None or len(text) <= limit:
+        return text
+    return f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
+
+
+def _checked_observation(observation: Any, source: str, limit: int | None) -> Observation:
+    if isinstance(observation, str):
+        return _cut_text(observation, limit)
+    messages = as_messages(observation, f"The observation from {source}")
+    return [message | {"content": _cut_text(message["content"], limit)} for message in messages]
+
+# %% ../../nbs/sampling/02_steps.ipynb #4e5ebcf6
+def _check_shape(step: Any, source: str) -> None:
+    if inspect.iscoroutine(step):
+        step.close()  # or Python warns that it was never awaited
+        raise UsageError(f"{source} is async. Write it with a plain def.")
+    if not isinstance(step, Step):
+        raise UsageError(f"{source} returned {step!r:.80}. Return a wb.Step(observation, reward=, done=, success=).")
+    for name in ("done", "success"):
+        flag = getattr(step, name)
+        if hasattr(flag, "__len__") or flag not in (True, False, None):
+            raise UsageError(f"{source} returned {name}={flag!r:.80}; it must be True or False.")
+
 # %% ../../nbs/sampling/02_steps.ipynb #2e7d8f52
-def _cut(observation: Observation, limit: int | None) -> Any:
-    if not isinstance(observation, str):
-        return [message | {"content": _cut(message["content"], limit)} for message in observation]
-    if limit is None or len(observation) <= limit:
-        return observation
-    return f"{observation[:limit]}\n[{len(observation) - limit} more characters were cut]"
-
-
 def _snapshot(value: Any) -> Any:
     try:
         return copy.deepcopy(value)
@@ -34,21 +51,11 @@ def _snapshot(value: Any) -> Any:
 
 def checked_step(step: Any, source: str, limit: int | None = None) -> Step:
     """A checked copy of what `reset` or `step` returned, with its observation cut to `limit` characters."""
-    if inspect.iscoroutine(step):
-        step.close()
-        raise UsageError(f"{source} is async. Write it with a plain def.")
-    if not isinstance(step, Step):
-        raise UsageError(f"{source} returned {step!r:.80}. Return a wb.Step(observation, reward=, done=, success=).")
-    for name in ("done", "success"):
-        flag = getattr(step, name)
-        if hasattr(flag, "__len__") or flag not in (True, False, None):
-            raise UsageError(f"{source} returned {name}={flag!r:.80}; it must be True or False.")
+    _check_shape(step, source)
     observation = "" if step.done and step.observation is None else step.observation
-    if not isinstance(observation, str):
-        observation = as_messages(observation, f"The observation from {source}")
     return replace(
         step,
-        observation=_cut(observation, limit),
+        observation=_checked_observation(observation, source, limit),
         reward=as_score(step.reward, f"The reward of {source}"),
         hidden_reward=as_score(step.hidden_reward, f"The hidden reward of {source}"),
         success=None if step.success is None else bool(step.success),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ActorWorker']
 
-# %% ../../../nbs/sampling/workers/05_actors.ipynb #a8c6cf71
+# %% ../../../nbs/sampling/workers/05_actors.ipynb #341c71de
 from contextlib import suppress
 from typing import Any
 
@@ -15,11 +15,14 @@ from .packing import pack
 from .process import Worker
 from .server import WorkerServer
 
-
+# %% ../../../nbs/sampling/workers/05_actors.ipynb #a8c6cf71
 class ActorWorker(Worker):
+    """A worker whose `process` is a Ray actor."""
+
     def __init__(self, prototype: bytes, timeout: float | None, actors: Actors) -> None:
         super().__init__(prototype, timeout)
-        self.ray, self.cluster = connect(actors.cluster, actors.count), actors.cluster
+        self.ray = connect(actors.cluster, actors.count)
+        self.cluster = actors.cluster
 
     def pack(self, call: Any) -> bytes:
         return pack(call, "A task")
@@ -28,12 +31,13 @@ class ActorWorker(Worker):
         return self.process is not None
 
     def _launch(self) -> Any:
-        # Runs that fill the cluster would wait for their own actors for ever, so those share their run's CPUs.
-        nested = self.ray.get_runtime_context().worker.mode == self.ray.WORKER_MODE
-        needs = {"num_cpus": 0 if nested else self.cluster.cpus, "num_gpus": self.cluster.gpus or 0}
-        return (
-            self.ray.remote(WorkerServer).options(**needs, runtime_env={"env_vars": {"PYTHONHASHSEED": "0"}}).remote()
+        inside_a_job = self.ray.get_runtime_context().worker.mode == self.ray.WORKER_MODE
+        actor_class = self.ray.remote(WorkerServer).options(
+            num_cpus=0 if inside_a_job else self.cluster.cpus,
+            num_gpus=self.cluster.gpus or 0,
+            runtime_env={"env_vars": {"PYTHONHASHSEED": "0"}},  # all workers order their sets alike
         )
+        return actor_class.remote()
 
     def _reply(self, message: bytes, seconds: float | None) -> bytes:
         try:
@@ -52,4 +56,4 @@ class ActorWorker(Worker):
             self.ray.kill(actor)
 
     def _disconnect(self) -> None:
-        """An actor closes its environments when it is ended."""
+        """An actor has no connection to close. It closes its environments when it is ended."""

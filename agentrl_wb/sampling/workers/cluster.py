@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = ['Ray', 'Actors', 'connect']
 
-# %% ../../../nbs/sampling/workers/03_cluster.ipynb #2b17c231
+# %% ../../../nbs/sampling/workers/03_cluster.ipynb #9cd1e4a9
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ...core.util.errors import UsageError, check_count, check_range, extra, log
 
-_joined: dict[str, str | None] = {}  # the address that was asked for, by the id of the job that it began
-
-
+# %% ../../../nbs/sampling/workers/03_cluster.ipynb #2b17c231
 @dataclass(frozen=True)
 class Ray:
     """The cluster at `address`. With none: the one that this process has joined, or else a new one on this machine.
@@ -47,35 +46,50 @@ class Ray:
 
 @dataclass(frozen=True)
 class Actors:
+    """A request for `count` workers on `cluster`."""
+
     cluster: Ray
     count: int
+
+# %% ../../../nbs/sampling/workers/03_cluster.ipynb #8edb25ca
+_addresses: dict[str, str | None] = {}  # by the id of the node that we joined; None for a cluster that we started
+
+
+def _join(ray: Any, cluster: Ray) -> bool:
+    """Connect to `cluster` if need be. Returns whether it is one that this process started."""
+    address = cluster.address or os.environ.get("RAY_ADDRESS")
+    if not ray.is_initialized():
+        options = {} if address else {"include_dashboard": False}
+        try:
+            ray.init(address or "local", logging_level=logging.WARNING, **options)
+        except ConnectionError as error:
+            raise UsageError(f"No Ray cluster answers at {address}: {error}") from error
+        _addresses[ray.get_runtime_context().get_node_id()] = address
+    node_id = ray.get_runtime_context().get_node_id()
+    if node_id not in _addresses:  # the user connected, and knows to which cluster
+        return False
+    if cluster.address and _addresses[node_id] != cluster.address:
+        raise UsageError(f"This process has joined another Ray cluster than {address}. Call ray.shutdown() first.")
+    return _addresses[node_id] is None
+
+# %% ../../../nbs/sampling/workers/03_cluster.ipynb #0315ed7e
+def _room_on_node(resources: Mapping[str, float], needs: Mapping[str, float], count: int) -> int:
+    """How many of `count` jobs with these `needs` fit into a node's `resources`."""
+    limits = [int(resources.get(name, 0) / need + 1e-6) for name, need in needs.items() if need]
+    return min([count, *limits])
 
 # %% ../../../nbs/sampling/workers/03_cluster.ipynb #982def7d
 def connect(cluster: Ray, count: int = 1) -> Any:
     """The module `ray`, connected to a cluster that has room for `count` requests at once."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    ray, address = extra("ray", "ray"), cluster.address or os.environ.get("RAY_ADDRESS")
-    if not ray.is_initialized():
-        try:
-            ray.init(
-                address or "local", logging_level=logging.WARNING, **{} if address else {"include_dashboard": False}
-            )
-        except ConnectionError as error:
-            raise UsageError(f"No Ray cluster answers at {address}: {error}") from error
-        _joined[ray.get_runtime_context().get_node_id()] = address
-    joined = _joined.get(ray.get_runtime_context().get_node_id(), address or "the user's own")
-    if cluster.address and joined != cluster.address:
-        raise UsageError(f"This process has joined another Ray cluster than {address}. Call ray.shutdown() first.")
-    nodes, needs = [node["Resources"] for node in ray.nodes() if node["Alive"]], (cluster.cpus, cluster.gpus or 0)
-    sizes = ([node.get("CPU", 0), node.get("GPU", 0)] for node in nodes)
-    room = sum(
-        min(int(has / need + 1e-6) if need else count for has, need in zip(size, needs, strict=True)) for size in sizes
-    )
+    ray = extra("ray", "ray")
+    started_here = _join(ray, cluster)
+    needs = {"CPU": cluster.cpus, "GPU": cluster.gpus or 0}
+    room = sum(_room_on_node(node["Resources"], needs, count) for node in ray.nodes() if node["Alive"])
     if room < count:
-        problem = (
-            f"The Ray cluster has room for {room} of {count} requests for {needs[0]:g} CPUs and {needs[1]:g} GPUs."
-        )
-        if joined is None:
+        request = f"{needs['CPU']:g} CPUs and {needs['GPU']:g} GPUs"
+        problem = f"The Ray cluster has room for {room} of {count} requests for {request}."
+        if started_here:
             raise UsageError(f"{problem} Ask for less, as in wb.Ray(cpus=0.25).")
         log.warning("%s The rest wait until it grows.", problem)
     return ray

@@ -5,42 +5,64 @@
 # %% auto #0
 __all__ = ['pack']
 
-# %% ../../../nbs/sampling/workers/04_packing.ipynb #f0b6cbfc
+# %% ../../../nbs/sampling/workers/04_packing.ipynb #28997d09
 import io
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
 from ...core.util.errors import UsageError
 from ...run_folder.fingerprint import is_users
 
+# %% ../../../nbs/sampling/workers/04_packing.ipynb #441b9445
+def _is_single_file(module: Any) -> bool:
+    """Whether `module` is a Python file of the user's that is not part of a package."""
+    if type(module) is not ModuleType:
+        return False
+    is_source_file = str(vars(module).get("__file__")).endswith(".py")
+    is_package = "__path__" in vars(module)
+    return is_source_file and not is_package and sys.modules.get(module.__name__) is module and is_users(module)
 
-def _loose_modules() -> list[ModuleType]:
-    found = (module for name, module in list(sys.modules.items()) if "." not in name and type(module) is ModuleType)
-    files = (module for module in found if str(vars(module).get("__file__")).endswith(".py"))
-    return [m for m in files if "__path__" not in vars(m) and sys.modules.get(m.__name__) is m and is_users(m)]
+
+@contextmanager
+def _single_files_by_value() -> Iterator[None]:
+    """Inside this block, cloudpickle sends the code of such files in place of their names."""
+    import cloudpickle
+
+    modules = [module for name, module in list(sys.modules.items()) if "." not in name and _is_single_file(module)]
+    with ExitStack() as registrations:
+        for module in modules:
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                registrations.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+# %% ../../../nbs/sampling/workers/04_packing.ipynb #ae295dad
+def _restore_member_order(kind: type, reduction: Any) -> None:
+    if isinstance(reduction, tuple) and len(reduction) > 2:
+        members = reduction[2][0]  # the first part of the class's state
+        for name in vars(kind):
+            if name in members:
+                members[name] = members.pop(name)
 
 
 def pack(value: Any, what: str, reduce: Callable[[Any], Any] = lambda item: None) -> bytes:
-    """`value` as a pickle. `reduce(item)` may say how to rebuild an item, as `__reduce__` does."""
+    """`value` as a pickle; errors call it `what`. `reduce(item)` may say how to rebuild an item, like `__reduce__`."""
     import cloudpickle
 
     class Packer(cloudpickle.Pickler):
         def reducer_override(self, item: Any) -> Any:
-            found = reduce(item) or super().reducer_override(item)
-            if isinstance(item, type) and isinstance(found, tuple) and len(found) > 2:
-                members = found[2][0]  # cloudpickle sorts them, and a run's fingerprint depends on their order
-                members.update({name: members.pop(name) for name in vars(item) if name in members})
-            return found
+            reduction = reduce(item) or super().reducer_override(item)
+            if isinstance(item, type):
+                _restore_member_order(item, reduction)
+            return reduction
 
-    with ExitStack() as registered:
-        for module in (m for m in _loose_modules() if m.__name__ not in cloudpickle.list_registry_pickle_by_value()):
-            cloudpickle.register_pickle_by_value(module)
-            registered.callback(cloudpickle.unregister_pickle_by_value, module)
+    data = io.BytesIO()
+    with _single_files_by_value():
         try:
-            Packer(data := io.BytesIO()).dump(value)
+            Packer(data).dump(value)
         except Exception as error:  # an object's own reduction can raise anything
             raise UsageError(f"{what} cannot be sent to Ray ({error}). Create that object where it is used.") from error
     return data.getvalue()

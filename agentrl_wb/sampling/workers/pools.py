@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Workers', 'count_of', 'started']
 
-# %% ../../../nbs/sampling/workers/06_pools.ipynb #ffddc701
+# %% ../../../nbs/sampling/workers/06_pools.ipynb #4de42507
 import os
 from collections.abc import Iterator
 from concurrent.futures import wait
@@ -20,17 +20,18 @@ from .packing import pack
 from .process import Worker
 
 Workers: TypeAlias = int | Actors
-_GRACE = 10  # seconds to close in
+_CLOSE_SECONDS = 10  # how long an idle worker may take to close its environments
 
-
+# %% ../../../nbs/sampling/workers/06_pools.ipynb #ffddc701
 def count_of(workers: Workers) -> int:
+    """How many workers are asked for."""
     if isinstance(workers, Actors):
         return workers.count
     check_count("workers, unless it is wb.Ray().workers(n),", workers, least=0)
     return workers
 
 
-def _hired(env: Env, workers: Workers) -> list[Worker]:
+def _make_workers(env: Env, workers: Workers) -> list[Worker]:
     import cloudpickle
 
     if isinstance(workers, Actors):
@@ -46,15 +47,20 @@ def _hired(env: Env, workers: Workers) -> list[Worker]:
         ) from error
     return [Worker(prototype, env.timeout) for _ in range(workers)]
 
+# %% ../../../nbs/sampling/workers/06_pools.ipynb #17c23b3f
+def _stop(pool: list[Worker]) -> None:
+    hang_ups = [worker.hang_up() for worker in pool]
+    with ExitStack() as kills:  # a second Ctrl-C skips no worker
+        wait(hang_ups, timeout=1)
+        for worker, hang_up in zip(pool, hang_ups, strict=True):
+            kills.callback(worker.kill, _CLOSE_SECONDS if hang_up.done() else 0)
+
 
 @contextmanager
 def started(env: Env, workers: Workers) -> Iterator[list[Worker]]:
     """The `workers` for `env`. Each starts when it is first needed, and none outlasts the block."""
-    pool = _hired(env, workers) if count_of(workers) else []
+    pool = _make_workers(env, workers) if count_of(workers) else []
     try:
         yield pool
     finally:
-        with ExitStack() as ending:  # a second Ctrl-C skips no worker
-            wait(told := [worker.hang_up() for worker in pool], timeout=1)
-            for worker, heard in zip(pool, told, strict=True):
-                ending.callback(worker.kill, _GRACE if heard.done() else 0)
+        _stop(pool)

@@ -16,29 +16,58 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from typing import Any
 
 from ...core.util.errors import UsageError
 from ...core.util.watchdog import Timeout
 
-# Unlike multiprocessing, this neither forks a process with a model in it nor runs the user's script again.
+_LOAD_SECONDS = 600  # how long a new process may take to load the environment
+
+# %% ../../../nbs/sampling/workers/01_process.ipynb #3ce6e6b0
 _PROGRAM = """
 import json, sys
-sys.path[:], descriptor, parent = json.loads(sys.argv[1])
+sys.path[:], descriptor, parent_pid = json.loads(sys.argv[1])
 from multiprocessing.connection import Connection
 from agentrl_wb.sampling.workers.server import serve
-serve(Connection(descriptor), parent)
+serve(Connection(descriptor), parent_pid)
 """
-_START = 600  # seconds to load the environment
+
+
+def _spawn(workers_end: Connection) -> subprocess.Popen[bytes]:
+    """Start a process that serves on `workers_end` of a pipe."""
+    arguments = json.dumps([list(map(str, sys.path)), workers_end.fileno(), os.getpid()])
+    return subprocess.Popen(
+        [sys.executable, "-c", _PROGRAM, arguments],
+        stdin=subprocess.DEVNULL,
+        pass_fds=[workers_end.fileno()],
+        start_new_session=True,
+        env={"PYTHONHASHSEED": "0"} | os.environ,  # all workers order their sets alike
+    )
+
+
+def _result_of(reply: bytes) -> Any:
+    """The result in a worker's reply. An error in the worker is raised here."""
+    outcome, value = pickle.loads(reply)
+    if outcome == "usage":
+        raise UsageError(value)
+    if outcome == "error":
+        raise RuntimeError(f"In a worker:\n{value.strip()}")
+    return value
 
 # %% ../../../nbs/sampling/workers/01_process.ipynb #30c879a4
 class Worker:
-    """One process at a time, holding the pickled `prototype`. `lives` counts those that are gone."""
+    """One process at a time, holding the pickled `prototype`. A call may take `timeout` seconds."""
 
     def __init__(self, prototype: bytes, timeout: float | None) -> None:
-        self.prototype, self.timeout, self.thread = prototype, timeout, ThreadPoolExecutor(1)
+        self.prototype = prototype
+        self.timeout = timeout
+        self.thread = ThreadPoolExecutor(1)
+        self.lock = threading.RLock()
         self.process: Any = None
-        self.lives, self.episodes, self.closed, self.lock = 0, 0, False, threading.RLock()
+        self.generation = 0  # how many processes have ended before the present one
+        self.episodes: set[int] = set()  # the keys of the episodes that it holds
+        self.closed = False
 
     def pack(self, call: Any) -> bytes:
         import cloudpickle
@@ -46,31 +75,34 @@ class Worker:
         return cloudpickle.dumps(call)
 
     def ask(self, message: bytes) -> Any:
-        """The answer to a pickled call. It is for this worker's thread."""
+        """The answer to a pickled call. It blocks, so it belongs in this worker's thread."""
         if self.closed or not self.process:
             self._start()
         return self._exchange(message, self.timeout)
 
     def alive(self) -> bool:
-        if (process := self.process) and process.poll() is not None:
+        process = self.process  # another thread may clear it
+        if process and process.poll() is not None:
             self.kill()
         return self.process is not None
 
     def kill(self, grace: float = 0) -> int | None:
         """End the process and its children, after `grace` seconds to do so itself. Returns its exit status."""
         with self.lock:
-            if not (process := self.process):
+            process = self.process
+            if not process:
                 return None
-            self.process, self.lives = None, self.lives + 1
+            self.process = None
+            self.generation += 1
             return self._end(process, grace)
 
     def hang_up(self) -> Future[None]:
-        """Refuse further calls, and tell the process to close its environments once the present one returns."""
+        """Refuse further calls, and tell the process to close its environments once the present call returns."""
         with self.lock:
             self.closed = True
-        told = self.thread.submit(lambda: self._disconnect() if self.process else None)
+        disconnected = self.thread.submit(lambda: self._disconnect() if self.process else None)
         self.thread.shutdown(wait=False)
-        return told
+        return disconnected
 
     def _start(self) -> None:
         with self.lock:
@@ -78,28 +110,23 @@ class Worker:
                 raise RuntimeError("The workers were closed.")
             self.process = self._launch()
         try:
-            self._exchange(self.prototype, _START)
+            self._exchange(self.prototype, _LOAD_SECONDS)
         except (RuntimeError, Timeout) as error:
             self.kill()
             raise UsageError(f"A worker could not load the environment. {error}") from None
 
     def _exchange(self, message: bytes, seconds: float | None) -> Any:
         try:
-            outcome, value = pickle.loads(self._reply(message, seconds))
+            reply = self._reply(message, seconds)
         except Timeout:
             self.kill()
             raise Timeout(f"no answer within {seconds:g} seconds, so its worker was killed") from None
-        if outcome != "done":
-            raise UsageError(value) if outcome == "usage" else RuntimeError(f"In a worker:\n{value.strip()}")
-        return value
+        return _result_of(reply)
 
     def _launch(self) -> Any:
-        self.connection, theirs = Pipe()
-        with theirs:
-            told = json.dumps([[*map(str, sys.path)], theirs.fileno(), os.getpid()])
-            options: dict[str, Any] = {"pass_fds": [theirs.fileno()], "start_new_session": True}
-            options["env"] = {"PYTHONHASHSEED": "0"} | os.environ  # all workers order their sets alike
-            return subprocess.Popen([sys.executable, "-c", _PROGRAM, told], stdin=subprocess.DEVNULL, **options)
+        self.connection, workers_end = Pipe()
+        with workers_end:
+            return _spawn(workers_end)
 
     def _reply(self, message: bytes, seconds: float | None) -> bytes:
         try:
@@ -108,7 +135,8 @@ class Worker:
                 raise Timeout
             return self.connection.recv_bytes()
         except (EOFError, OSError):
-            raise RuntimeError(f"Its worker died, with the exit status {self.kill(grace=1)}.") from None
+            status = self.kill(grace=1)
+            raise RuntimeError(f"Its worker died, with the exit status {status}.") from None
 
     def _end(self, process: Any, grace: float) -> int | None:
         try:

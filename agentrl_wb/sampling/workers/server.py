@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EnvHost', 'WorkerServer', 'serve']
 
-# %% ../../../nbs/sampling/workers/00_server.ipynb #9d31a9d0
+# %% ../../../nbs/sampling/workers/00_server.ipynb #2bbd6ff0
 import os
 import pickle
 import random
@@ -26,31 +26,40 @@ from ...core.util.errors import UsageError
 from ...core.util.seeds import derive_seed
 from ..steps import checked_step
 
+# %% ../../../nbs/sampling/workers/00_server.ipynb #524ca20c
+def _seed_global_generators(source_seed: int) -> None:
+    seed = derive_seed(source_seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
 
 class EnvHost:
     """Copies of `prototype`, by key."""
 
     def __init__(self, prototype: Env) -> None:
-        self.prototype, self.envs = prototype, dict[int, Env]()
-
-    def answer(self, context: dict[str, Any], call: tuple[Any, ...]) -> Any:
-        """Make a call with `wb.current()` as it is in the parent, less the policy."""
-        with within(**context):
-            return self.call(*call)
+        self.prototype = prototype
+        self.envs: dict[int, Env] = {}
 
     def call(self, key: int, method: str, args: tuple[Any, ...], dice: Dice) -> Any:
-        """The result, with the draws that were made and what the agent is told of the environment."""
+        """The method's result, the draws that it made, and the attributes that the episode's runner reads."""
         if method == "close":
-            self.envs.pop(key, Env()).close()
+            if key in self.envs:
+                self.envs.pop(key).close()
             return None
-        random.seed(seed := derive_seed(args[0].seed if method == "reset" else dice.seed or 0))
-        np.random.seed(seed % 2**32)
-        env = self.envs[key] = clone(self.prototype) if method == "reset" else self.envs[key]
+        if method == "reset":
+            _seed_global_generators(args[0].seed)
+            self.envs[key] = clone(self.prototype)
+        else:
+            _seed_global_generators(dice.seed or 0)
+        env = self.envs[key]
         with dice:
-            value = getattr(env, method)(*args)
-        value = value if method == "expert" else checked_step(value, f"{type(env).__name__}.{method}()")
-        facts = {"instructions": env.instructions, "tools": list(env.tools)} if method == "reset" else {}
-        return value, dice.thrown, facts | {"max_turns": env.max_turns}
+            result = getattr(env, method)(*args)
+        if method != "expert":
+            result = checked_step(result, f"{type(env).__name__}.{method}()")
+        attributes: dict[str, Any] = {"max_turns": env.max_turns}
+        if method == "reset":
+            attributes |= {"instructions": env.instructions, "tools": list(env.tools)}
+        return result, dice.thrown, attributes
 
 # %% ../../../nbs/sampling/workers/00_server.ipynb #ba4709e3
 class WorkerServer:
@@ -63,29 +72,38 @@ class WorkerServer:
         import cloudpickle
 
         try:
-            result = self.host.answer(*pickle.loads(message)) if self.host else None
-            self.host = self.host or EnvHost(pickle.loads(message))
-            return cloudpickle.dumps(("done", result))
+            return cloudpickle.dumps(("done", self._handle(pickle.loads(message))))
         except UsageError as error:
             return pickle.dumps(("usage", str(error)))
         except Exception:
             return pickle.dumps(("error", traceback.format_exc()))
 
     def close(self) -> None:
-        for env in self.host.envs.values() if self.host else ():
+        if self.host is None:
+            return
+        for env in self.host.envs.values():
             with suppress(Exception):
                 env.close()
 
+    def _handle(self, message: Any) -> Any:
+        if self.host is None:
+            self.host = EnvHost(message)
+            return None
+        context, call = message
+        with within(**context):
+            return self.host.call(*call)
 
-def _outlive_no_parent(parent: int) -> None:
-    while os.getppid() == parent:
+# %% ../../../nbs/sampling/workers/00_server.ipynb #c19f7980
+def _die_with_parent(parent_pid: int) -> None:
+    while os.getppid() == parent_pid:
         time.sleep(0.5)
-    time.sleep(5)  # to close in
+    time.sleep(5)  # time for the main thread to close the environments
     os.killpg(0, signal.SIGKILL)
 
 
-def serve(connection: Connection, parent: int) -> None:
-    threading.Thread(target=_outlive_no_parent, args=(parent,), daemon=True).start()
+def serve(connection: Connection, parent_pid: int) -> None:
+    """The main function of a worker process: answer messages until the connection closes."""
+    threading.Thread(target=_die_with_parent, args=(parent_pid,), daemon=True).start()
     server = WorkerServer()
     with suppress(EOFError, ConnectionError):
         while True:
