@@ -51,7 +51,7 @@ def replaying(policy, draws):
         used.update(places)
         tokens, expected = zip(*(recorded[place] for place in places), strict=True)
         logprobs, entropies = head.score(hidden, allowed, [value or 1.0 for value in temperatures], tokens)
-        assert logprobs.tolist() == pytest.approx(expected, abs=1e-4)
+        assert logprobs.tolist() == pytest.approx(expected, abs=1e-4), "The two runs have other log-probs."
         return list(zip(tokens, logprobs.tolist(), entropies.tolist(), strict=True))
 
     with patch.object(head, "sample", take_recorded):

@@ -15,9 +15,9 @@ from agentrl_wb.core.context import within
 from agentrl_wb.core.reports import reported
 from agentrl_wb.envs.mixture import part_of
 from agentrl_wb.losses import replay
-from agentrl_wb.losses.pairwise import partings
+from agentrl_wb.losses.pairwise import branch_pairs
 from agentrl_wb.train.learner import Learner
-from agentrl_wb.transforms import _spread
+from agentrl_wb.transforms.dynamic_sampling import spread
 
 SHORT = wb.Sampling(max_new_tokens=3)
 COIN = wb.envs.Sorting(kinds=2, places=2, items=1)
@@ -46,7 +46,7 @@ def test_dynamic_sampling_matches_the_reference(case):
 @cases("ragen2_filter")
 def test_the_variance_filter_matches_the_reference(case):
     rollouts = wb.Rollouts.from_dict(case["input"])
-    assert list(map(_spread, rollouts)) == pytest.approx(case["expected"]["scores"], abs=1e-6)
+    assert list(map(spread, rollouts)) == pytest.approx(case["expected"]["scores"], abs=1e-6)
     kept = wb.transforms.VarianceFilter(**case["params"])(rollouts)
     assert [group.task.id for group in kept] == case["expected"]["kept_groups"]
 
@@ -91,7 +91,7 @@ def test_the_pairwise_gradient_is_exact_however_the_batch_is_split(pass_tokens, 
     learner.policy = moved = perturbed(policy)
     parameters, pairs = (
         [p for p in moved.model.parameters() if p.requires_grad],
-        flat([*map(list, (partings(g, 0.25) for g in rollouts))]),
+        flat([*map(list, (branch_pairs(g, 0.25) for g in rollouts))]),
     )
 
     def gain(call):
@@ -108,7 +108,7 @@ def test_the_pairwise_gradient_is_exact_however_the_batch_is_split(pass_tokens, 
 def test_t_star_widens_the_margin_where_episodes_part(train, policy):
     recipe = recipes.t_star()
     run = fit(train(COIN, **recipe | {"losses": recipe["losses"][-1:]}, tasks=[wb.Task()], group_size=8, lr=1e-4))
-    better, worse = next(partings(run.rollouts()[0], 0.25))
+    better, worse = next(branch_pairs(run.rollouts()[0], 0.25))
     (good,), (bad,) = ([sum(row)] for row in run.policy().call_logprobs([better, worse]))
     assert last(run, "loss") == pytest.approx(0.1 * math.log(2)) and good - sum(better.logprobs) > 0 > bad - sum(
         worse.logprobs

@@ -23,9 +23,7 @@ from ..models.local.forward import mode
 from ..models.local.scores import decisions
 from ..models.policy import Policy
 
-Rewrite: TypeAlias = Callable[[list[Message]], list[Message]] | Sequence[list[Message]] | None
-
-# %% ../../nbs/losses/00_base.ipynb #e2257151
+# %% ../../nbs/losses/00_base.ipynb #714058b8
 @dataclass
 class Sample:
     """A call to train on, an advantage for each of its tokens (default: 1), and the number of its episode.
@@ -39,6 +37,44 @@ class Sample:
     data: Any = None
 
 
+def _trainable_samples(rollouts: Rollouts, advantages: list[Any]) -> list[Sample]:
+    """A sample for each trainable call. `advantages` are nested as `[group][episode][turn][call][token]`."""
+    by_episode = [by_turn for group in advantages for by_turn in group]
+    samples = []
+    for number, (episode, by_turn) in enumerate(zip(rollouts.episodes, by_episode, strict=True)):
+        by_call = [by_token for turn in by_turn for by_token in turn]
+        for call, by_token in zip(episode.calls, by_call, strict=True):
+            if call.trainable:
+                samples.append(Sample(call, by_token, number))
+    return samples
+
+# %% ../../nbs/losses/00_base.ipynb #f2140065
+def _check_sampled(call: Call, needs_logprobs: bool) -> None:
+    has_logprobs = bool(call.logprobs and call.temperature)
+    if not call.token_ids or (needs_logprobs and not has_logprobs):
+        raise UsageError(
+            f"Call {call.id} from {call.model} was not sampled with ids and log-probs, as the loss needs. "
+            "Use wb.imitate for demonstrations, or set trainable=False on the call."
+        )
+
+# %% ../../nbs/losses/00_base.ipynb #02c680bb
+Rewrite: TypeAlias = Callable[[list[Message]], list[Message]] | Sequence[list[Message]] | None
+
+
+def _rescored(samples: Sequence[Sample], policy: Policy, rewrite: Rewrite, quantity: str) -> Tensor:
+    """The `quantity`, "logp" or "hidden", that `policy` gives each decision of `samples`."""
+    calls = [sample.call for sample in samples]
+    if rewrite:
+        prompts = [rewrite(list(call.messages)) for call in calls] if callable(rewrite) else rewrite
+        calls = [policy.reprompted(call, messages) for call, messages in zip(calls, prompts, strict=True)]
+    by_call = {}
+    with mode(policy.model, training=False):
+        for scores in policy.scores(calls):
+            for index, rows in scores.spans.items():
+                by_call[index] = getattr(scores, quantity)[rows]
+    return torch.cat([by_call[index] for index in range(len(calls))])
+
+# %% ../../nbs/losses/00_base.ipynb #e2257151
 @dataclass
 class Tokens:
     """The decisions of some samples in one forward pass. Each tensor has one row for each decision.
@@ -60,32 +96,42 @@ class Tokens:
 
     def summed(self, values: Tensor) -> Tensor:
         """For each decision, the sum of `values` over its sample."""
-        return values.new_zeros(len(self.samples)).index_add(0, self.sample, values)[self.sample]
+        totals = values.new_zeros(len(self.samples)).index_add(0, self.sample, values)
+        return totals[self.sample]
 
     def under(self, policy: Policy, rewrite: Rewrite = None) -> Tensor:
         """The log-probs of the same tokens under another policy, or after other prompts. They have no gradient.
 
         `rewrite` is a function of a call's messages, or the new messages of each sample.
         """
-        return self._rescored(policy, rewrite, "logp")
+        return _rescored(self.samples, policy, rewrite, "logp").to(self.logp.device)
 
     def top(self, policy: Policy, rewrite: Rewrite = None, k: int = 32) -> tuple[Tensor, Tensor]:
         """A teacher's log-probs and ours, renormalised over its `k` likeliest tokens. The rest is as for `under`."""
         if policy.base is not self.reference.base:
             raise UsageError("Whole distributions are compared only between adapters of one model. Use under().")
-        calls = [sample.call for sample in self.samples]
-        places = [(ids, call.temperature or 1.0) for call in calls for ids in decisions(call, policy.codec).values()]
-        allowed, heat = zip(*places, strict=True)
-        return policy.base.head.top(self._rescored(policy, rewrite, "hidden"), self.hidden, allowed, heat, k)
+        allowed, temperatures = [], []
+        for sample in self.samples:
+            for ids in decisions(sample.call, policy.codec).values():
+                allowed.append(ids)
+                temperatures.append(sample.call.temperature or 1.0)
+        teacher_hidden = _rescored(self.samples, policy, rewrite, "hidden").to(self.logp.device)
+        return policy.base.head.top(teacher_hidden, self.hidden, allowed, temperatures, k)
 
-    def _rescored(self, policy: Policy, rewrite: Rewrite, what: str) -> Tensor:
-        calls = [sample.call for sample in self.samples]
-        if rewrite:
-            prompts = [rewrite(list(call.messages)) for call in calls] if callable(rewrite) else rewrite
-            calls = [policy.reprompted(call, messages) for call, messages in zip(calls, prompts, strict=True)]
-        with mode(policy.model, training=False):
-            found = {index: getattr(s, what)[span] for s in policy.scores(calls) for index, span in s.spans.items()}
-        return torch.cat([found[index] for index in range(len(calls))]).to(self.logp.device)
+# %% ../../nbs/losses/00_base.ipynb #4559034c
+_AGGREGATIONS = ("token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "constant")
+
+
+def _divisors(aggregation: str, decisions_in: Counter[int], max_tokens: int) -> dict[int, int]:
+    """What the loss of each episode's decisions is divided by. `decisions_in` counts them for each episode."""
+    deciding_episodes = sum(count > 0 for count in decisions_in.values())
+    if aggregation == "token-mean":
+        return dict.fromkeys(decisions_in, decisions_in.total())
+    if aggregation == "seq-mean-token-mean":
+        return {episode: deciding_episodes * count for episode, count in decisions_in.items()}
+    if aggregation == "seq-mean-token-sum":
+        return dict.fromkeys(decisions_in, deciding_episodes)
+    return dict.fromkeys(decisions_in, len(decisions_in) * max_tokens)
 
 # %% ../../nbs/losses/00_base.ipynb #28e9e686
 @dataclass
@@ -93,7 +139,7 @@ class Loss:
     """Subclass this and write `per_token`. `weight` is a number or a schedule."""
 
     needs_logprobs: ClassVar[bool] = False  # set by terms that use `old_logp`
-    by_call: ClassVar[bool] = False  # whether an engine's gap is corrected for whole calls
+    by_call: ClassVar[bool] = False  # whether the gap between sampler and trainer is corrected for whole calls
 
     weight: Coefficient = 1.0
     _: KW_ONLY
@@ -102,9 +148,7 @@ class Loss:
 
     def __post_init__(self) -> None:
         value_at(self.weight, 0, f"The weight of {type(self).__name__}")
-        check_name(
-            "aggregation", self.aggregation, ("token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "constant")
-        )
+        check_name("aggregation", self.aggregation, _AGGREGATIONS)
         if self.aggregation == "constant":
             check_count("max_tokens", self.max_tokens)
 
@@ -119,37 +163,35 @@ class Loss:
 
     def samples(self, rollouts: Rollouts, advantages: list[Any]) -> list[Sample]:
         """What to train on: by default every trainable call. `advantages` are nested down to tokens."""
-        for call in (call for episode in rollouts.episodes for call in episode.calls if call.trainable):
-            if not call.token_ids or (self.needs_logprobs and not (call.logprobs and call.temperature)):
-                raise UsageError(
-                    f"Call {call.id} from {call.model} was not sampled with ids and log-probs, as the loss needs. "
-                    "Use wb.imitate for demonstrations, or set trainable=False on the call."
-                )
-        by_episode = zip(rollouts.episodes, (values for group in advantages for values in group), strict=True)
-        return [
-            Sample(call, values, number)
-            for number, (episode, by_turn) in enumerate(by_episode)
-            for call, values in zip(episode.calls, (item for turn in by_turn for item in turn), strict=True)
-            if call.trainable
-        ]
+        for episode in rollouts.episodes:
+            for call in episode.calls:
+                if call.trainable:
+                    _check_sampled(call, self.needs_logprobs)
+        return _trainable_samples(rollouts, advantages)
 
     def prepare(self, rollouts: Rollouts) -> None:
         """See a step's batch once, before any update. Change state here, since `samples` may be called again."""
 
     def only(self, *names: str) -> Self:
         """This term for the calls with these names alone."""
-        vars(twin := copy.copy(self))["call_names"] = {"only": list(names)}
-        return twin
+        return self._limited("only", names)
 
     def without(self, *names: str) -> Self:
         """This term for all calls but those with these names."""
-        vars(twin := copy.copy(self))["call_names"] = {"without": list(names)}
-        return twin
+        return self._limited("without", names)
+
+    def _limited(self, rule: str, names: Sequence[str]) -> Self:
+        limited = copy.copy(self)
+        vars(limited)["call_names"] = {rule: list(names)}  # not a field, so only a limited term records it in a run
+        return limited
 
     def chosen(self, rollouts: Rollouts, advantages: list[Any]) -> list[Sample]:
         """`samples`, as limited by `only` or `without`."""
-        ((rule, names),) = vars(self).get("call_names", {"without": []}).items()
-        return [item for item in self.samples(rollouts, advantages) if (item.call.name in names) == (rule == "only")]
+        samples = self.samples(rollouts, advantages)
+        limit = vars(self).get("call_names", {})
+        if "only" in limit:
+            return [sample for sample in samples if sample.call.name in limit["only"]]
+        return [sample for sample in samples if sample.call.name not in limit.get("without", ())]
 
     def parameters(self) -> Iterable[torch.nn.Parameter]:
         """Parameters of the term's own, such as a value head. They are trained and checkpointed with the adapter."""
@@ -157,14 +199,8 @@ class Loss:
 
     def shares(self, episodes: Sequence[int], sizes: Sequence[int]) -> list[float]:
         """The weight of one decision in each sample, given the samples' episodes and numbers of decisions."""
-        totals = Counter[int]()
+        decisions_in = Counter[int]()
         for episode, size in zip(episodes, sizes, strict=True):
-            totals[episode] += size
-        filled, everything = sum(map(bool, totals.values())), totals.total()
-        divisors = {
-            "token-mean": lambda episode: everything,
-            "seq-mean-token-mean": lambda episode: filled * totals[episode],
-            "seq-mean-token-sum": lambda episode: filled,
-            "constant": lambda episode: len(totals) * (self.max_tokens or 0),
-        }
-        return [1 / max(divisors[self.aggregation](episode), 1) for episode in episodes]
+            decisions_in[episode] += size
+        divisors = _divisors(self.aggregation, decisions_in, self.max_tokens or 0)
+        return [1 / max(divisors[episode], 1) for episode in episodes]

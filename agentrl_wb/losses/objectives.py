@@ -18,6 +18,15 @@ from ..core.util.schedules import Coefficient, Linear
 from .base import Loss, Sample, Tokens
 
 # %% ../../nbs/losses/01_objectives.ipynb #f3acabc0
+def _clipped_loss(ratio: Tensor, tokens: Tokens, clip_low: float, clip_high: float) -> Tensor:
+    """The larger of the plain and the clipped loss. Where that is the clipped one is logged as `clip_fraction`."""
+    plain = -tokens.advantages * ratio
+    clipped = -tokens.advantages * ratio.clamp(1 - clip_low, 1 + clip_high)
+    is_clipped = clipped > plain
+    tokens.metrics["clip_fraction"] = is_clipped
+    return torch.where(is_clipped, clipped, plain)
+
+
 @dataclass
 class Clipped(Loss):
     """PPO's clipped policy loss, for each token. It logs `clip_fraction`."""
@@ -35,11 +44,10 @@ class Clipped(Loss):
             raise UsageError(f"Clipped needs 0 <= clip_low <= 1, clip_high >= 0 and dual_clip > 1; got {self}.")
 
     def per_token(self, tokens: Tokens) -> Tensor:
-        ratio, advantages = (tokens.logp - tokens.old_logp).clamp(-20, 20).exp(), tokens.advantages
-        plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
-        tokens.metrics["clip_fraction"] = clipped > plain
-        loss = torch.where(clipped > plain, clipped, plain)
-        return torch.where(advantages < 0, torch.minimum(loss, -advantages * self.dual_clip), loss)
+        ratio = (tokens.logp - tokens.old_logp).clamp(-20, 20).exp()
+        loss = _clipped_loss(ratio, tokens, self.clip_low, self.clip_high)
+        capped = torch.minimum(loss, -tokens.advantages * self.dual_clip)
+        return torch.where(tokens.advantages < 0, capped, loss)
 
 # %% ../../nbs/losses/01_objectives.ipynb #ac91dd9a
 @dataclass
@@ -59,16 +67,17 @@ class CISPO(Loss):
 
     def per_token(self, tokens: Tokens) -> Tensor:
         ratio = (tokens.logp.detach() - tokens.old_logp).clamp(-20, 20).exp()
-        weight = ratio.clamp(self.ratio_min, self.ratio_max)
-        tokens.metrics["clip_fraction"] = weight != ratio
-        return -weight * tokens.advantages * tokens.logp
+        clipped_ratio = ratio.clamp(self.ratio_min, self.ratio_max)
+        tokens.metrics["clip_fraction"] = clipped_ratio != ratio
+        return -clipped_ratio * tokens.advantages * tokens.logp
 
 # %% ../../nbs/losses/01_objectives.ipynb #9ae2ca76
 @dataclass
 class GSPO(Loss):
     """The clipped loss with one ratio for each call. That ratio stays near 1, so the limits are tight."""
 
-    needs_logprobs = by_call = True
+    needs_logprobs = True
+    by_call = True
 
     _: KW_ONLY
     clip_low: float = 3e-4
@@ -81,16 +90,17 @@ class GSPO(Loss):
             raise UsageError(f"GSPO needs 0 <= clip_low <= 1 and clip_high >= 0; got {self}.")
 
     def samples(self, rollouts: Rollouts, advantages: list[Any]) -> list[Sample]:
-        return [replace(sample, episode=number) for number, sample in enumerate(super().samples(rollouts, advantages))]
+        samples = super().samples(rollouts, advantages)
+        return [replace(sample, episode=number) for number, sample in enumerate(samples)]  # each call is a sequence
 
     def per_token(self, tokens: Tokens) -> Tensor:
-        mean = tokens.summed(tokens.logp.detach() - tokens.old_logp) / tokens.summed(torch.ones_like(tokens.logp))
-        ratio, advantages = (mean + (tokens.logp - tokens.logp.detach())).clamp(max=10).exp(), tokens.advantages
-        plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
-        tokens.metrics["clip_fraction"] = clipped > plain
-        return torch.where(clipped > plain, clipped, plain)
+        call_length = tokens.summed(torch.ones_like(tokens.logp))
+        mean_log_ratio = tokens.summed(tokens.logp.detach() - tokens.old_logp) / call_length
+        gradient_only = tokens.logp - tokens.logp.detach()  # its value is 0
+        ratio = (mean_log_ratio + gradient_only).clamp(max=10).exp()
+        return _clipped_loss(ratio, tokens, self.clip_low, self.clip_high)
 
-# %% ../../nbs/losses/01_objectives.ipynb #ac3139f6
+# %% ../../nbs/losses/01_objectives.ipynb #86f8fd9a
 @dataclass
 class Entropy(Loss):
     """A bonus for the exact entropy of each decision. With `choices_only`, free text gets none."""
@@ -100,8 +110,18 @@ class Entropy(Loss):
     choices_only: bool = False
 
     def per_token(self, tokens: Tokens) -> Tensor:
-        applies = [bool(sample.call.choices) or not self.choices_only for sample in tokens.samples]
-        return -tokens.entropy * tokens.entropy.new_tensor(applies)[tokens.sample]
+        gets_bonus = [bool(sample.call.choices) or not self.choices_only for sample in tokens.samples]
+        mask = tokens.entropy.new_tensor(gets_bonus)[tokens.sample]
+        return -tokens.entropy * mask
+
+# %% ../../nbs/losses/01_objectives.ipynb #f175bc59
+def _kl_estimate(log_ratio: Tensor, estimator: str) -> Tensor:
+    if estimator == "k1":
+        return -log_ratio
+    if estimator == "k2":
+        return log_ratio.square() / 2
+    log_ratio = log_ratio.clamp(-20, 20)
+    return (log_ratio.exp() - log_ratio - 1).clamp(max=10)
 
 
 @dataclass
@@ -117,13 +137,9 @@ class KL(Loss):
         check_name("KL estimator", self.estimator, ("k1", "k2", "k3"))
 
     def per_token(self, tokens: Tokens) -> Tensor:
-        x = tokens.under(tokens.reference) - tokens.logp
-        if self.estimator == "k3":
-            x = x.clamp(-20, 20)
-            return (x.exp() - x - 1).clamp(max=10)
-        return -x if self.estimator == "k1" else x.square() / 2
+        return _kl_estimate(tokens.under(tokens.reference) - tokens.logp, self.estimator)
 
-
+# %% ../../nbs/losses/01_objectives.ipynb #c41aa634
 @dataclass
 class Likelihood(Loss):
     """The negative log-likelihood of each token, whatever its advantage: behaviour cloning."""
@@ -131,7 +147,7 @@ class Likelihood(Loss):
     def per_token(self, tokens: Tokens) -> Tensor:
         return -tokens.logp
 
-
+# %% ../../nbs/losses/01_objectives.ipynb #674c2f71
 def defaults() -> list[Loss]:
     """The trainer's losses: `Clipped`, and an entropy bonus on choices that falls from 0.1 to 0 over 70 steps."""
     return [Clipped(), Entropy(Linear(0.1, 0.0, steps=70), choices_only=True)]

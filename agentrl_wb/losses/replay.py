@@ -15,7 +15,7 @@ import numpy as np
 from ..core.advantages import Estimator
 from ..core.context import current
 from ..core.protocols import Setup
-from ..core.records import Group
+from ..core.records import Episode, Group
 from ..core.rollouts import Rollouts
 from ..core.storage import dump_group, parse_group
 from ..core.util.errors import UsageError, check_count, check_range
@@ -24,21 +24,40 @@ from ..credit import ReinforcePP
 from .base import Sample
 from .objectives import Clipped
 
-# %% ../../nbs/losses/02_replay.ipynb #9f0fd8e2
+# %% ../../nbs/losses/02_replay.ipynb #018b189b
 def priorities(returns: np.ndarray, ages: np.ndarray, tau: float | None, alpha: float) -> np.ndarray:
-    """The probability of each episode."""
-    priority = np.maximum((np.abs(returns) + 1e-6) * np.exp(-np.maximum(ages, 0) / (tau or np.inf)), 1e-8) ** alpha
+    """The probability of each episode. With no `tau`, age does not matter."""
+    freshness = np.exp(-np.maximum(ages, 0) / (tau or np.inf))
+    priority = np.maximum((np.abs(returns) + 1e-6) * freshness, 1e-8) ** alpha
     return priority / priority.sum()
 
-
+# %% ../../nbs/losses/02_replay.ipynb #9f0fd8e2
 def stratified(probabilities: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """One index from each of `len(draws)` equal slices of the probability."""
+    """One index from each of `len(draws)` equal slices of the probability. `draws` are uniform from 0 to 1."""
     points = (np.arange(len(draws)) + draws) / len(draws)
     return np.searchsorted(probabilities.cumsum(), points).clip(max=len(probabilities) - 1)
 
 
 def replay_weights(probabilities: np.ndarray, beta: float) -> np.ndarray:
+    """The importance weight of each episode. The least likely one has weight 1."""
     return (probabilities / probabilities.min()) ** -beta
+
+# %% ../../nbs/losses/02_replay.ipynb #531f7d23
+def _check_replayable(episode: Episode, model: str) -> None:
+    calls = [call for call in episode.calls if call.trainable]
+    if not calls or not all(call.logprobs and call.temperature for call in calls):
+        raise UsageError(
+            f"Replay needs the log-probs that each episode was sampled with, and task {episode.task.id!r} in "
+            "start= has none. Sample it from a wb.Policy above temperature 0, or use wb.imitate."
+        )
+    for call in calls:
+        if call.model != model:
+            raise UsageError(f"Replay's start= was sampled by {call.model}, not by {model}.")
+
+
+def _valid_episodes(rollouts: Rollouts) -> list[Episode]:
+    """The episodes that count, without their hidden rewards."""
+    return [episode for episode in rollouts.visible().episodes if episode.valid]
 
 # %% ../../nbs/losses/02_replay.ipynb #a251a1f0
 @dataclass
@@ -61,9 +80,11 @@ class Replay(Clipped):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("size", 2 if self.size is None else self.size, least=2)
+        if self.size is not None:
+            check_count("size", self.size, least=2)
         check_count("capacity", self.capacity)
-        check_range("tau", 1 if self.tau is None else self.tau, 1e-9)
+        if self.tau is not None:
+            check_range("tau", self.tau, 1e-9)
         check_range("alpha", self.alpha, 0)
         check_range("beta", self.beta, 0)
         if not isinstance(self.start, Rollouts):
@@ -73,33 +94,25 @@ class Replay(Clipped):
 
     def check_setup(self, setup: Setup) -> None:
         """Refuse `start` episodes without log-probs, or from another model."""
-        for episode in (episode for episode in self.start.episodes if episode.valid):
-            calls = [call for call in episode.calls if call.trainable]
-            if not calls or not all(call.logprobs and call.temperature for call in calls):
-                raise UsageError(
-                    f"Replay needs the log-probs that each episode was sampled with, and task {episode.task.id!r} in "
-                    "start= has none. Sample it from a wb.Policy above temperature 0, or use wb.imitate."
-                )
-            if other := {call.model for call in calls} - {setup.policy.name}:
-                raise UsageError(f"Replay's start= was sampled by {other.pop()}, not by {setup.policy.name}.")
+        for episode in self.start.episodes:
+            if episode.valid:
+                _check_replayable(episode, setup.policy.name)
 
     def prepare(self, rollouts: Rollouts) -> None:
         self._keep(rollouts, current().step or 0)
 
     def samples(self, rollouts: Rollouts, advantages: list[Any]) -> list[Sample]:
-        if not (count := self.size or len(rollouts.episodes)) or not self.buffer:
+        count = self.size or len(rollouts.episodes)
+        if not count or not self.buffer:
             return []
-        returns, steps, texts = zip(*self.buffer, strict=True)
-        chances = priorities(np.array(returns), ages := (current().step or 0) - np.array(steps), self.tau, self.alpha)
-        seed = derive_seed(current().seed, "replay", *(episode.seed for episode in rollouts.episodes[:1]))
-        drawn = stratified(chances, np.random.default_rng(seed).random(count))
-        old = [parse_group(texts[index]).episodes[0] for index in drawn]
-        fresh = [episode for episode in rollouts.visible().episodes if episode.valid]
-        (table,) = Rollouts([Group([*old, *fresh])]).advantages(self.credit, per="token")
-        weights = replay_weights(chances, self.beta)[drawn].tolist()
-        current().log("replay/age", ages[drawn].mean())
-        found = super().samples(Rollouts([Group(old)]), [table[:count]])
-        return [replace(s, advantages=[weights[s.episode] * value for value in s.advantages]) for s in found]
+        first_seed = [episode.seed for episode in rollouts.episodes[:1]]  # so that each minibatch draws its own
+        replayed, weights = self._draw(count, derive_seed(current().seed, "replay", *first_seed))
+        compared = Rollouts([Group([*replayed, *_valid_episodes(rollouts)])])
+        (by_episode,) = compared.advantages(self.credit, per="token")
+        return [
+            replace(sample, advantages=[weights[sample.episode] * value for value in sample.advantages])
+            for sample in super().samples(Rollouts([Group(replayed)]), [by_episode[:count]])
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         """The buffer, for a checkpoint."""
@@ -110,5 +123,15 @@ class Replay(Clipped):
         self.buffer = deque(state["buffer"], maxlen=self.capacity)
 
     def _keep(self, rollouts: Rollouts, step: int) -> None:
-        valid = (episode for episode in rollouts.visible().episodes if episode.valid)
-        self.buffer.extend((episode.reward, step, dump_group(Group([episode]))) for episode in valid)
+        for episode in _valid_episodes(rollouts):
+            self.buffer.append((episode.reward, step, dump_group(Group([episode]))))
+
+    def _draw(self, count: int, seed: int) -> tuple[list[Episode], list[float]]:
+        """`count` episodes from the buffer, and the weight of each."""
+        returns, steps, texts = zip(*self.buffer, strict=True)
+        ages = (current().step or 0) - np.array(steps)
+        probabilities = priorities(np.array(returns), ages, self.tau, self.alpha)
+        drawn = stratified(probabilities, np.random.default_rng(seed).random(count))
+        current().log("replay/age", ages[drawn].mean())
+        episodes = [parse_group(texts[index]).episodes[0] for index in drawn]
+        return episodes, replay_weights(probabilities, self.beta)[drawn].tolist()

@@ -7,18 +7,33 @@ __all__ = ['NextState', 'InverseDynamics']
 
 # %% ../../nbs/losses/03_world_model.ipynb #5b0256e5
 import random
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ..core.context import current
-from ..core.records import Call
+from ..core.records import Call, Episode
 from ..core.rollouts import Rollouts
 from ..core.text import observation_text
 from ..core.util.errors import check_count
 from .base import Sample
 from .objectives import Likelihood
 
-# %% ../../nbs/losses/03_world_model.ipynb #dceb0d00
+# %% ../../nbs/losses/03_world_model.ipynb #6c2a97e5
+def _transitions(episode: Episode, max_chars: int) -> Iterator[tuple[str, str, str]]:
+    """The state, the action and the next observation of each turn that has them. Each text is cut at `max_chars`."""
+
+    def shortened(observation: Any) -> str:
+        return observation_text(observation)[:max_chars]
+
+    for turn in episode.turns:
+        if turn.action and turn.next_observation:
+            task = shortened(episode.turns[0].observation)
+            present = shortened(turn.observation)
+            state = task if present == task else f"{task}\nNow: {present}"
+            yield state, shortened(turn.action), shortened(turn.next_observation)
+
+# %% ../../nbs/losses/03_world_model.ipynb #2cbc957f
 @dataclass
 class _Transitions(Likelihood):
     _: KW_ONLY
@@ -31,21 +46,22 @@ class _Transitions(Likelihood):
         check_count("max_chars", self.max_chars)
 
     def samples(self, rollouts: Rollouts, advantages: list[Any]) -> list[Sample]:
-        found = dict[tuple[str, str], None]()
+        examples = []
         for episode in rollouts.episodes:
-            for turn in (turn for turn in episode.turns if turn.action and turn.next_observation):
-                parts = (episode.turns[0].observation, turn.observation, turn.action, turn.next_observation)
-                task, now, action, after = (observation_text(part)[: self.max_chars] for part in parts)
-                found[self.example(task if now == task else f"{task}\nNow: {now}", action, after)] = None
-        drawn = random.Random(current().seed).sample(list(found), min(self.limit, len(found)))
-        calls = (Call(name=self.name, messages=[{"role": "user", "content": q}], text=a, answer=a) for q, a in drawn)
-        return [Sample(call, episode=number) for number, call in enumerate(calls)]
+            examples += [self.example(*transition) for transition in _transitions(episode, self.max_chars)]
+        distinct = list(dict.fromkeys(examples))
+        drawn = random.Random(current().seed).sample(distinct, min(self.limit, len(distinct)))
+        samples = []
+        for number, (question, answer) in enumerate(drawn):
+            call = Call(name=self.name, messages=[{"role": "user", "content": question}], text=answer, answer=answer)
+            samples.append(Sample(call, episode=number))
+        return samples
 
     def example(self, state: str, action: str, after: str) -> tuple[str, str]:
         """The question and the answer for one transition."""
         raise NotImplementedError
 
-
+# %% ../../nbs/losses/03_world_model.ipynb #dceb0d00
 @dataclass
 class NextState(_Transitions):
     """The likelihood of what followed an action, on up to `limit` transitions whose texts are cut at `max_chars`."""

@@ -5,76 +5,8 @@
 # %% auto #0
 __all__ = ['DynamicSampling', 'VarianceFilter']
 
-# %% ../../nbs/transforms/index.ipynb #8efcbf2a
-import math
-from dataclasses import dataclass
-from itertools import accumulate
+# %% ../../nbs/transforms/index.ipynb #3eaa5307
+from .dynamic_sampling import DynamicSampling
+from .variance_filter import VarianceFilter
 
-from ..core.context import current
-from ..core.records import Group
-from ..core.rollouts import Rollouts
-from ..core.util.errors import check_count, check_name, check_range
-from ..credit.statistics import centre
-
-# %% ../../nbs/transforms/index.ipynb #94fb8f01
-def _spread(group: Group) -> float:
-    """The sample deviation of a group's returns."""
-    return centre([episode.reward for episode in group.episodes])[1] if len(group.episodes) > 1 else 0.0
-
-
-@dataclass(frozen=True)
-class DynamicSampling:
-    """Replaces groups with equal returns by new ones, in at most `rounds` rounds. Put it before other transforms."""
-
-    rounds: int = 10
-
-    def __post_init__(self) -> None:
-        check_count("rounds", self.rounds)
-
-    def __call__(self, rollouts: Rollouts) -> Rollouts:
-        if (play := current().play) is None:
-            return Rollouts(filter(_spread, rollouts))
-        kept, latest, rounds = list[Group](), rollouts, 1
-        while rounds < self.rounds and len(kept := kept + list(filter(_spread, latest))) < len(rollouts):
-            latest, rounds = play(), rounds + 1
-        current().log("sampling_rounds", rounds)
-        return Rollouts([*kept, *sorted(latest, key=lambda group: not _spread(group))][: len(rollouts)])
-
-# %% ../../nbs/transforms/index.ipynb #934798b8
-@dataclass(frozen=True)
-class VarianceFilter:
-    """Keeps the groups that hold the share `value` of the total spread, by the default `strategy` of "top_p".
-
-    "top_k" keeps that share of the groups, and "min_p" those within that factor of the best.
-    """
-
-    value: float = 0.9
-    strategy: str = "top_p"
-    top_p_mode: str = "linear"
-    include_zero: bool = True
-    selection_eps: float = 0.01
-
-    def __post_init__(self) -> None:
-        check_range("value", self.value, 0, 1)
-        check_range("selection_eps", self.selection_eps, 0)
-        check_name("strategy", self.strategy, ("top_p", "top_k", "min_p"))
-        check_name("top_p_mode", self.top_p_mode, ("linear", "softmax"))
-
-    def __call__(self, rollouts: Rollouts) -> Rollouts:
-        scores = {index: _spread(group) for index, group in enumerate(rollouts)}
-        ranked = sorted((i for i in scores if self.include_zero or scores[i] > 1e-10), key=lambda i: -scores[i])
-        kept = sorted(ranked[: self._count([scores[index] for index in ranked], len(rollouts))]) if ranked else []
-        current().log("kept_groups", len(kept) / max(len(rollouts), 1))
-        return Rollouts(rollouts[index] for index in kept)
-
-    def _count(self, scores: list[float], groups: int) -> int:
-        if self.strategy == "top_k":
-            return max(1, math.floor(self.value * groups))
-        if self.strategy == "min_p":
-            return sum(score >= self.value * scores[0] - 1e-10 for score in scores)
-        if self.value >= 1:
-            return len(scores)
-        linear = self.top_p_mode == "linear"
-        masses = scores if linear else [math.exp(score - scores[0]) for score in scores]
-        target = self.value * sum(masses) - self.selection_eps * linear
-        return 1 + sum(total < target for total in accumulate(masses)) if target > 0 or not linear else 0
+_all_ = ["DynamicSampling", "VarianceFilter"]
