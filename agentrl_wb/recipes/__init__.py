@@ -9,16 +9,21 @@ __all__ = ['skill_sd', 'ucob', 'jerp', 'slea', 'complementary_rl', 'insight_gove
 
 # %% ../../nbs/recipes/index.ipynb #f42d00de
 from .arco import arco
-from .baselines import dapo, env_rl, self_play, t_star
 from .complementary_rl import complementary_rl
+from .dapo import dapo
+from .env_rl import env_rl
 from .insight_governance import insight_governance
 from .jerp import jerp
 from .pivot_rl import pivot_rl
 from .proceed_rl import proceed_rl
-from .self_reward import re_pro, ref_grpo, self_guide
+from .re_pro import re_pro
+from .ref_grpo import ref_grpo
+from .self_guide import self_guide
+from .self_play import self_play
 from .skill_sd import skill_sd
 from .slea import slea
 from .step_hrl import step_hrl
+from .t_star import t_star
 from .two_phase_distillation import two_phase_distillation
 from .ucob import ucob
 

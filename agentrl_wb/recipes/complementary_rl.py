@@ -13,7 +13,7 @@ from typing import Any
 
 from ..agents.retrieval import Skills
 from ..core.context import current
-from ..core.records import Group, Task
+from ..core.records import Episode, Group, Task
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler
 from ..core.util.errors import check_count, check_range
@@ -21,15 +21,19 @@ from ..credit import ByVariant
 from ..losses import CISPO, defaults
 from .shared import Halves, Recipe, checked
 from .writing import WithWriting, trainable_call, writing_group
-from ..stores import SkillStore
+from ..stores import Lesson, SkillStore
 from ..stores.entries import Entry
 from ..stores.writers import Writer, as_writer, lessons
 
 # %% ../../nbs/recipes/06_complementary_rl.ipynb #fbcaf38d
+def _signed(episode_return: float) -> float:
+    return -1.0 if episode_return == 0 else episode_return
+
+
 def writing_advantages(returns: list[list[float]], trained: list[int], decay: float) -> list[float]:
     """For each entry, from the returns of the episodes that used it and the times that it was trained."""
-    rewards = [fmean(value or -1.0 for value in values) for values in returns]
-    return [(reward - fmean(rewards)) * (1 + n) ** -decay for reward, n in zip(rewards, trained, strict=True)]
+    rewards = [fmean(map(_signed, entry_returns)) for entry_returns in returns]
+    return [(reward - fmean(rewards)) * (1 + times) ** -decay for reward, times in zip(rewards, trained, strict=True)]
 
 # %% ../../nbs/recipes/06_complementary_rl.ipynb #71d3ef0f
 @dataclass
@@ -42,45 +46,54 @@ class Extractor:
     writer: Writer
     batch_size: int
     decay: float
-    waiting: dict[int, list[float]] = field(default_factory=dict)
-    trained: dict[int, int] = field(default_factory=dict)
+    waiting: dict[int, list[float]] = field(default_factory=dict)  # each entry's returns since it was last trained
+    trained: dict[int, int] = field(default_factory=dict)  # how often each entry's call was trained
 
     def choose(self, task: Task, seen: list[str]) -> list[Entry]:
-        return sorted(self.store.search(seen[0], 10), key=lambda entry: 0.4 * math.log1p(entry.uses) - entry.score)[:1]
+        matches = self.store.search(seen[0], 10)
+        return sorted(matches, key=lambda entry: 0.4 * math.log1p(entry.uses) - entry.score)[:1]
 
     def __call__(self, rollouts: Rollouts) -> Rollouts:
         written = lessons(self.writer, rollouts)
         with self.store.transaction():
             for episode in rollouts.episodes:
-                for id in self.store.retrieved(episode.turns):
-                    self.store.record(id, episode.reward or -1.0, episode=episode)
-                    if trainable_call(self.store, id):
-                        self.waiting.setdefault(id, []).append(episode.reward)
-            due = [self._due()] if len(self.waiting) >= self.batch_size else []
+                self._record_uses(episode)
+            writers = [self._take_waiting()] if len(self.waiting) >= self.batch_size else []
             for group, lesson in written:
-                shown = self.store.retrieved(turn for episode in group.episodes for turn in episode.turns)
-                if shown and self.store[shown[0]].utility < 0:
-                    self.store.supersede(shown[0], lesson.text, when=lesson.when, call=lesson.call)
-                    self.waiting.pop(shown[0], None)  # those returns were for the old text
-                else:
-                    self.store.keep(lesson)
-        current().log("writing/trained", sum(len(group.episodes) for group in due))
-        return Rollouts([*rollouts, *due])
+                self._keep(group, lesson)
+        current().log("writing/trained", sum(len(group.episodes) for group in writers))
+        return Rollouts([*rollouts, *writers])
 
-    def _due(self) -> Group:
-        waiting, self.waiting = self.waiting, {}
-        values = writing_advantages(list(waiting.values()), [self.trained.get(id, 0) for id in waiting], self.decay)
-        self.trained |= {id: self.trained.get(id, 0) + 1 for id in waiting}
-        calls = (trainable_call(self.store, id) for id in waiting)
-        return writing_group((call, value) for call, value in zip(calls, values, strict=True) if call)
+    def _record_uses(self, episode: Episode) -> None:
+        for id in self.store.retrieved(episode.turns):
+            self.store.record(id, _signed(episode.reward), episode=episode)
+            if trainable_call(self.store, id):
+                self.waiting.setdefault(id, []).append(episode.reward)
+
+    def _take_waiting(self) -> Group:
+        times_trained = [self.trained.get(id, 0) for id in self.waiting]
+        advantages = writing_advantages(list(self.waiting.values()), times_trained, self.decay)
+        calls = [trainable_call(self.store, id) for id in self.waiting]
+        self.trained |= {id: self.trained.get(id, 0) + 1 for id in self.waiting}
+        self.waiting = {}
+        return writing_group((call, advantage) for call, advantage in zip(calls, advantages, strict=True) if call)
+
+    def _keep(self, group: Group, lesson: Lesson) -> None:
+        shown = self.store.retrieved(turn for episode in group.episodes for turn in episode.turns)
+        if shown and self.store[shown[0]].utility < 0:
+            self.store.supersede(shown[0], lesson.text, when=lesson.when, call=lesson.call)
+            self.waiting.pop(shown[0], None)  # those returns were for the old text
+        else:
+            self.store.keep(lesson)
 
     def state_dict(self) -> dict[str, Any]:
         return {"waiting": self.waiting, "trained": self.trained}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.waiting, self.trained = state["waiting"], state["trained"]
+        self.waiting = state["waiting"]
+        self.trained = state["trained"]
 
-
+# %% ../../nbs/recipes/06_complementary_rl.ipynb #e9ee90ab
 def complementary_rl(
     store: SkillStore, writer: Writer | Sampler | None = None, *, batch_size: int = 64, decay: float = 0.5
 ) -> Recipe:
@@ -88,6 +101,11 @@ def complementary_rl(
     check_count("batch_size", batch_size, least=2)
     check_range("decay", decay, 0)
     extractor = Extractor(checked(store), as_writer(writer), batch_size, decay)
-    losses = [*(term.without("write") for term in defaults()), CISPO().only("write")]
-    parts = {"agent": Skills(store, choose=extractor.choose), "curriculum": Halves(), "transforms": [extractor]}
-    return parts | {"credit": WithWriting(ByVariant()), "losses": losses}
+    actor_losses = [term.without("write") for term in defaults()]
+    return {
+        "agent": Skills(store, choose=extractor.choose),
+        "curriculum": Halves(),
+        "transforms": [extractor],
+        "credit": WithWriting(ByVariant()),
+        "losses": [*actor_losses, CISPO().only("write")],
+    }

@@ -18,15 +18,60 @@ from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler
 from ..losses import KL, defaults
 from .shared import Recipe, checked
-from ..stores import SkillStore
+from ..stores import Lesson, SkillStore
 from ..stores.asking import replies, transcript
 from ..stores.entries import Entry, scope_name
 from ..stores.writers import Writer, as_writer, lessons
 
-_FORMS = {"add": "add: text", "edit": "edit N: text", "merge": "merge N N: text"}
-_FORMS |= {"upvote": "upvote N", "downvote": "downvote N"}
+# %% ../../nbs/recipes/04_jerp.ipynb #8ae8d0ba
+_FIRST_SCORE = 2
 
-# %% ../../nbs/recipes/04_jerp.ipynb #81ca4112
+
+def _vote(store: SkillStore, id: int, change: int, episode: Episode | None = None) -> None:
+    score = store[id].utility + change
+    store.record(id, change, utility=score, episode=episode, note="vote")
+    if score <= 0:
+        store.retire(id)
+
+
+def _apply_lesson(store: SkillStore, scope: Any, lesson: Lesson) -> None:
+    same_situation = [rule for rule in store.entries(scope) if rule.when == lesson.when]
+    id = store.keep(lesson, scope, utility=_FIRST_SCORE)
+    episode = lesson.episodes[0] if lesson.episodes else None
+    for rule in same_situation:
+        _vote(store, rule.id, 1 if rule.id == id else -1, episode)
+
+# %% ../../nbs/recipes/04_jerp.ipynb #79b65a3f
+_FORMS = {
+    "add": "add: text",
+    "edit": "edit N: text",
+    "merge": "merge N N: text",
+    "upvote": "upvote N",
+    "downvote": "downvote N",
+}
+
+
+def _apply_reply(store: SkillStore, scope: Any, rules: list[Entry], call: Call) -> bool:
+    """Carry out the operations in `call` on the `rules` that it was shown. False means that it was malformed."""
+    try:
+        operations = parse_operations(call.answer, _FORMS, len(rules))
+    except Malformed:
+        return False
+    for operation in operations:
+        ids = [rules[place].id for place in operation.places]
+        if any(store[id].status != "active" for id in ids):  # another group of this scope came first
+            continue
+        if operation.verb == "add":
+            store.add(operation.text, scope=scope, utility=_FIRST_SCORE, call=call)
+        elif operation.verb == "edit":
+            store.update(ids[0], operation.text, call=call)
+        elif operation.verb == "merge":
+            store.merge(ids, operation.text, call=call)
+        else:
+            _vote(store, ids[0], 1 if operation.verb == "upvote" else -1)
+    return True
+
+# %% ../../nbs/recipes/04_jerp.ipynb #fe91311b
 @dataclass
 class Rules:
     _unrecorded = ("successes",)
@@ -35,59 +80,40 @@ class Rules:
     editor: Writer | Sampler
     k: int
     scope: Callable[[Task], Any]
-    successes: dict[str, str] = field(default_factory=dict)
+    successes: dict[str, str] = field(default_factory=dict)  # the transcript of each scope's last success
 
     def best(self, task: Task, seen: object = None) -> list[Entry]:
         return sorted(self.store.entries(self.scope(task)), key=lambda rule: -rule.utility)[: self.k]
 
-    def vote(self, id: int, change: int, episode: Episode | None = None) -> None:
-        score = self.store[id].utility + change
-        self.store.record(id, change, utility=score, episode=episode, note="vote")
-        if score <= 0:
-            self.store.retire(id)
-
     def __call__(self, rollouts: Rollouts) -> Rollouts:
         if isinstance(self.editor, Sampler):
-            shown = [self.best(group.task) for group in rollouts]
-            calls = replies(self.editor, map(self._question, rollouts, shown), tokens=96)
-            edits = [self._edit(g, rules, call) for g, rules, call in zip(rollouts, shown, calls, strict=True) if call]
-            current().log("rules/malformed", edits.count(False))
-            return rollouts
-        for group, lesson in lessons(self.editor, rollouts):
-            rivals = [rule for rule in self.store.entries(self.scope(group.task)) if rule.when == lesson.when]
-            id = self.store.keep(lesson, self.scope(group.task), utility=2)
-            for rule in rivals:
-                self.vote(rule.id, 1 if rule.id == id else -1, next(iter(lesson.episodes), None))
+            self._ask_model(self.editor, rollouts)
+        else:
+            for group, lesson in lessons(self.editor, rollouts):
+                _apply_lesson(self.store, self.scope(group.task), lesson)
         return rollouts
 
-    def _question(self, group: Group, rules: list[Entry]) -> str:
-        name, ranked = scope_name(self.scope(group.task)), sorted(group.episodes, key=lambda episode: episode.reward)
-        if ranked[-1].success:
-            self.successes[name] = transcript(ranked[-1])
-        listing = "\n".join(f"{number}. {rule}" for number, rule in enumerate(rules, 1)) or "(none)"
-        episodes = f"A success:\n{self.successes.get(name, '(none)')}\n\nThe worst attempt:\n{transcript(ranked[0])}"
-        return (
-            f"Rules:\n{listing}\n\n{episodes}\n\nImprove the rules, one operation a line: {', '.join(_FORMS.values())}"
-        )
+    def _ask_model(self, model: Sampler, rollouts: Rollouts) -> None:
+        shown = [self.best(group.task) for group in rollouts]
+        questions = [self._question(group, rules) for group, rules in zip(rollouts, shown, strict=True)]
+        malformed = 0
+        for group, rules, call in zip(rollouts, shown, replies(model, questions, tokens=96), strict=True):
+            if call and not _apply_reply(self.store, self.scope(group.task), rules, call):
+                malformed += 1
+        current().log("rules/malformed", malformed)
 
-    def _edit(self, group: Group, rules: list[Entry], call: Call) -> bool:
-        try:
-            operations = parse_operations(call.answer, _FORMS, len(rules))
-        except Malformed:
-            return False
-        for operation in operations:
-            ids = [rules[place].id for place in operation.places]
-            if any(self.store[id].status != "active" for id in ids):  # another group of this scope came first
-                continue
-            if operation.verb == "add":
-                self.store.add(operation.text, scope=self.scope(group.task), utility=2, call=call)
-            elif operation.verb == "edit":
-                self.store.update(ids[0], operation.text, call=call)
-            elif operation.verb == "merge":
-                self.store.merge(ids, operation.text, call=call)
-            else:
-                self.vote(ids[0], 1 if operation.verb == "upvote" else -1)
-        return True
+    def _question(self, group: Group, rules: list[Entry]) -> str:
+        pool = scope_name(self.scope(group.task))
+        ranked = sorted(group.episodes, key=lambda episode: episode.reward)
+        if ranked[-1].success:
+            self.successes[pool] = transcript(ranked[-1])
+        listing = "\n".join(f"{number}. {rule}" for number, rule in enumerate(rules, 1))
+        return (
+            f"Rules:\n{listing or '(none)'}\n\n"
+            f"A success:\n{self.successes.get(pool, '(none)')}\n\n"
+            f"The worst attempt:\n{transcript(ranked[0])}\n\n"
+            f"Improve the rules, one operation a line: {', '.join(_FORMS.values())}"
+        )
 
     def state_dict(self) -> dict[str, str]:
         return self.successes
@@ -104,5 +130,6 @@ def jerp(
     store: SkillStore, writer: Writer | Sampler | None = None, *, k: int = 3, scope: Callable[[Task], Any] = one_pool
 ) -> Recipe:
     """JERP: GRPO with the `k` best rules in the prompt, which `writer` keeps. Tasks of one `scope` share a pool."""
-    rules = Rules(checked(store), writer if isinstance(writer, Sampler) else as_writer(writer), k, scope)
+    editor = writer if isinstance(writer, Sampler) else as_writer(writer)
+    rules = Rules(checked(store), editor, k, scope)
     return {"agent": Skills(store, k, choose=rules.best), "transforms": [rules], "losses": [*defaults(), KL(0.01)]}

@@ -22,12 +22,43 @@ from ..stores.entries import Entry
 from ..stores.skills import likeness
 from ..stores.writers import Writer, as_writer, lessons
 
-# %% ../../nbs/recipes/05_slea.ipynb #bac18750
+# %% ../../nbs/recipes/05_slea.ipynb #74297a82
 def _of_kind(entries: list[Entry], warning: bool) -> list[Entry]:
     """The strategies or the warnings, best first."""
-    return sorted((entry for entry in entries if bool(entry.data.get("warning")) == warning), key=lambda e: -e.utility)
+    matching = [entry for entry in entries if bool(entry.data.get("warning")) == warning]
+    return sorted(matching, key=lambda entry: -entry.utility)
 
 
+def _to_show(entries: list[Entry]) -> list[Entry]:
+    shown = _of_kind(entries, warning=False)[:2] + _of_kind(entries, warning=True)[:1]
+    while sum(len(str(entry)) for entry in shown) > 800:
+        shown.pop()
+    return shown
+
+# %% ../../nbs/recipes/05_slea.ipynb #a19bf766
+def _extreme_groups(rollouts: Rollouts) -> Rollouts:
+    ranked = sorted(rollouts.episodes, key=lambda episode: episode.reward)
+    successes = [episode for episode in ranked if episode.reward >= 0.5]
+    failures = [episode for episode in ranked if episode.reward < 0.5]
+    extremes = {id(episode) for episode in successes[-5:] + failures[:5]}
+    return Rollouts(group for group in rollouts if any(id(episode) in extremes for episode in group.episodes))
+
+
+def _score(lesson: Lesson) -> float:
+    reward = lesson.episodes[0].reward
+    return -reward if lesson.warning else reward
+
+
+def _candidates(written: list[Lesson], warning: bool) -> list[Lesson]:
+    """The warnings from failures, or the strategies from successes, best first."""
+    candidates = []
+    for lesson in written:
+        from_failure = lesson.episodes[0].reward < 0.5
+        if lesson.warning == warning and from_failure == warning:
+            candidates.append(lesson)
+    return sorted(candidates, key=lambda lesson: -_score(lesson))
+
+# %% ../../nbs/recipes/05_slea.ipynb #b8becaaf
 @dataclass
 class Library:
     store: SkillStore
@@ -37,47 +68,43 @@ class Library:
     capacity: int
 
     def cluster(self, observation: str) -> str | None:
-        return next(iter(get_close_matches(observation, self.store.scopes(), 1, self.similarity)), None)
+        matches = get_close_matches(observation, self.store.scopes(), n=1, cutoff=self.similarity)
+        return matches[0] if matches else None
 
     def choose(self, task: Task, seen: list[str]) -> list[Entry]:
-        early = (step := current().step) is not None and step < self.warm_up
-        if early or len(self.store) < 10 or (cluster := self.cluster(seen[-1])) is None:
+        step = current().step
+        warming_up = step is not None and step < self.warm_up
+        if warming_up or len(self.store) < 10:
             return []
-        entries = self.store.entries(cluster)
-        found = _of_kind(entries, False)[:2] + _of_kind(entries, True)[:1]
-        return [entry for count, entry in enumerate(found, 1) if sum(len(str(e)) for e in found[:count]) <= 800]
+        cluster = self.cluster(seen[-1])
+        return [] if cluster is None else _to_show(self.store.entries(cluster))
 
     def __call__(self, rollouts: Rollouts) -> Rollouts:
-        ranked = sorted(rollouts.episodes, key=lambda episode: episode.reward)
-        best, worst = [e for e in ranked if e.reward >= 0.5][-5:], [e for e in ranked if e.reward < 0.5][:5]
-        chosen = {id(episode) for episode in best + worst}
-        groups = Rollouts(group for group in rollouts if any(id(episode) in chosen for episode in group.episodes))
-        written = [lesson for _, lesson in lessons(self.writer, groups) if lesson.episodes]
+        written = [lesson for _, lesson in lessons(self.writer, _extreme_groups(rollouts)) if lesson.episodes]
         with self.store.transaction():
-            for warning, most in ((False, 10), (True, 5)):
-                fitting = [n for n in written if n.warning == warning == (n.episodes[0].reward < 0.5)]
-                for lesson in sorted(fitting, key=lambda lesson: -_score(lesson)):
-                    most -= most > 0 and self._admit(lesson)
+            for warning, places in ((False, 10), (True, 5)):
+                for lesson in _candidates(written, warning):
+                    if places and self._admit(lesson):
+                        places -= 1
         return rollouts
 
     def _admit(self, lesson: Lesson) -> bool:
-        cluster, peers = self.cluster(lesson.when), _of_kind(self.store.entries(), lesson.warning)
+        cluster = self.cluster(lesson.when)
+        peers = _of_kind(self.store.entries(), lesson.warning)
         if any(peer.scope == cluster and likeness(peer.text, lesson.text) >= 0.85 for peer in peers):
             return False
         if cluster is None and len(self.store.scopes()) >= 500:
             return False
-        if len(peers) >= (max(self.capacity // 2, 1) if lesson.warning else self.capacity):
-            if _score(lesson) <= peers[-1].utility:
+        capacity = max(self.capacity // 2, 1) if lesson.warning else self.capacity
+        if len(peers) >= capacity:
+            worst = peers[-1]
+            if _score(lesson) <= worst.utility:
                 return False
-            self.store.retire(peers[-1].id)
+            self.store.retire(worst.id)
         self.store.keep(lesson, cluster or lesson.when, _score(lesson))
         return True
 
-
-def _score(lesson: Lesson) -> float:
-    return lesson.episodes[0].reward * (-1 if lesson.warning else 1)
-
-
+# %% ../../nbs/recipes/05_slea.ipynb #d4aa064a
 def slea(
     store: SkillStore,
     writer: Writer | Sampler | None = None,
