@@ -17,7 +17,7 @@ from .prefixes import PrefixReader, PrefixWriter, shared_length  # noqa: F401
 from .records import Call, Episode, Group, Task, Turn
 from .util.errors import FormatError, check_name
 from .util.files import PathLike, check_format, write_text
-from .util.garbage import collection_paused
+from .util.garbage import collection_paused, untrack
 from .util.plain import from_plain, to_plain
 
 _FORMAT = "agentrl_wb.rollouts"
@@ -60,6 +60,7 @@ def parse_group(line: bytes | str) -> Group:
 
     def parse_call(data: Any) -> Call:
         prompt = {name: reader.lengthen(data[name]) for name, reader in readers.items()}
+        untrack(prompt["prompt_ids"])
         return Call(**data | prompt)
 
     def parse_turn(data: Any) -> Turn:
