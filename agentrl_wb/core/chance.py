@@ -17,31 +17,39 @@ from .util.errors import UsageError
 from .util.seeds import derive_seed
 
 _T = TypeVar("_T")
-_DICE: ContextVar["Dice | None"] = ContextVar("dice", default=None)
 
 # %% ../../nbs/core/09_chance.ipynb #66d9065d
+_DICE: ContextVar["Dice | None"] = ContextVar("dice", default=None)
+
+
 class Dice:
     """Inside `with dice`, it decides every draw: by the indices in `script`, then by `seed`. None forbids draws."""
 
     def __init__(self, seed: int | None, script: Sequence[int] = ()) -> None:
-        self.seed, self.script = seed, script
-        self.thrown: list[tuple[int, list[float]]] = []  # the index picked in each draw, and the odds of all
+        self.seed = seed
+        self.script = script
+        self.thrown: list[tuple[int, list[float]]] = []  # for each draw, the index picked and the odds of all
 
     @classmethod
     def of(cls, episode_seed: int, turn: int, script: Sequence[int] = ()) -> Self:
+        """The dice for one turn of an episode."""
         return cls(derive_seed(episode_seed, "chance", turn), script)
 
     @property
     def picks(self) -> list[int]:
+        """The index picked in each draw so far."""
         return [index for index, _ in self.thrown]
 
     def pick(self, odds: list[float]) -> int:
+        """The index of the next outcome, among outcomes with these probabilities."""
         if self.seed is None:
             raise UsageError("chance() is for step(). In reset(), draw from random.Random(task.seed).")
-        if (count := len(self.thrown)) < len(self.script) and self.script[count] < len(odds):
-            index = self.script[count]
+        position = len(self.thrown)
+        if position < len(self.script) and self.script[position] < len(odds):
+            index = self.script[position]
         else:
-            (index,) = random.Random(derive_seed(self.seed, count)).choices(range(len(odds)), odds)
+            generator = random.Random(derive_seed(self.seed, position))
+            (index,) = generator.choices(range(len(odds)), odds)
         self.thrown.append((index, odds))
         return index
 
@@ -52,28 +60,37 @@ class Dice:
     def __exit__(self, *exception: object) -> None:
         _DICE.reset(self._token)
 
+# %% ../../nbs/core/09_chance.ipynb #dcf7c793
+def _is_distribution(odds: object) -> bool:
+    if not isinstance(odds, Mapping):
+        return False
+    if not all(isinstance(value, Real) and value >= 0 for value in odds.values()):
+        return False
+    return math.isclose(sum(odds.values()), 1, abs_tol=1e-6)
+
 
 def draw(odds: Mapping[_T, float]) -> _T:
     """One key of `odds`. Outside an episode, as when an environment is stepped by hand, Python's `random` picks it."""
-    numbers = isinstance(odds, Mapping) and all(isinstance(p, Real) and p >= 0 for p in odds.values())
-    if not (numbers and math.isclose(sum(odds.values()), 1, abs_tol=1e-6)):
+    if not _is_distribution(odds):
         raise UsageError(f"chance() takes a dict from outcomes to probabilities that sum to 1; got {odds!r:.120}.")
-    outcomes = [outcome for outcome, probability in odds.items() if probability > 0]
-    if len(outcomes) == 1:
-        return outcomes[0]
+    possible = [outcome for outcome in odds if odds[outcome] > 0]
+    if len(possible) == 1:
+        return possible[0]
     dice = _DICE.get() or Dice(random.getrandbits(63))
-    return outcomes[dice.pick([float(odds[outcome]) for outcome in outcomes])]
+    index = dice.pick([float(odds[outcome]) for outcome in possible])
+    return possible[index]
 
 # %% ../../nbs/core/09_chance.ipynb #1774d588
 def every_throw() -> Iterator[Dice]:
     """Dice for each way that one step can fall. Run the step with each before taking the next."""
     scripts: list[list[int]] = [[]]
     while scripts:
-        yield (dice := Dice(0, scripts.pop()))
+        dice = Dice(0, scripts.pop())
+        yield dice
         picks = dice.picks
-        for place in range(len(dice.script), len(picks)):
-            others = (index for index in range(len(dice.thrown[place][1])) if index != picks[place])
-            scripts += [[*picks[:place], index] for index in others]
+        for position in range(len(dice.script), len(picks)):  # the draws that the script left open
+            picked, odds = dice.thrown[position]
+            scripts += [[*picks[:position], index] for index in range(len(odds)) if index != picked]
 
 
 def probability(dice: Dice) -> float:

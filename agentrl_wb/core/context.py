@@ -16,12 +16,15 @@ from .scoring import as_score
 from .util.schedules import Coefficient, value_at
 
 # %% ../../nbs/core/15_context.ipynb #a984d8d3
+_AFTER_EVERY_SCHEDULE = 10**9
+
+
 @dataclass(frozen=True)
 class Context:
     """`step` counts the training steps so far, and `seed` is this step's own. While `evaluating`, stores ignore writes.
 
-    `policy` is the one in training, `roles` has those of other roles, and `reference` is what they all began as.
-    In a transform, `play()` gives another scored batch of new tasks.
+    `policy` is the one in training, `roles` has the policies of other roles, and `reference` is what they all began
+    as. In a transform, `play()` gives another scored batch of new tasks.
     """
 
     step: int | None = None
@@ -35,12 +38,16 @@ class Context:
 
     def log(self, name: str, value: float) -> None:
         """Put a number into this step's row of the metrics."""
-        if self.metrics is not None and (number := as_score(value, f"The metric {name!r}")) is not None:
+        if self.metrics is None:
+            return
+        number = as_score(value, f"The metric {name!r}")
+        if number is not None:
             self.metrics[name] = number
 
     def value(self, coefficient: Coefficient, name: str) -> float:
         """A number or schedule at this step. Outside training, a schedule has run its course."""
-        return value_at(coefficient, 10**9 if self.step is None else self.step, name)
+        step = _AFTER_EVERY_SCHEDULE if self.step is None else self.step
+        return value_at(coefficient, step, name)
 
 # %% ../../nbs/core/15_context.ipynb #0fc9dc3f
 _CONTEXT = ContextVar[Context | None]("agentrl_wb", default=None)
@@ -53,6 +60,7 @@ def current() -> Context:
 
 @contextmanager
 def within(**changes: Any) -> Iterator[None]:
+    """Inside this context, `current()` has these fields changed."""
     token = _CONTEXT.set(replace(current(), **changes))
     try:
         yield

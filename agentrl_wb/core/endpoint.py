@@ -8,7 +8,7 @@ __all__ = ['Body', 'OPENAI', 'api_root', 'is_openai', 'Endpoint', 'Connection']
 # %% ../../nbs/core/13_endpoint.ipynb #14c64cb8
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -17,11 +17,8 @@ from urllib.parse import urlsplit
 from .util.errors import SamplerError, UsageError, check_count, check_range
 
 Body: TypeAlias = dict[str, Any]
-OPENAI = "https://api.openai.com/v1"
-_HEADERS = {"host", "accept", "accept-encoding", "authorization", "content-length", "content-type", "user-agent"}
-_GIVE_UP = 4  # failures in a batch that has had no success
 
-# %% ../../nbs/core/13_endpoint.ipynb #5db6006b
+# %% ../../nbs/core/13_endpoint.ipynb #8fb5bf91
 def api_root(url: str) -> str:
     """`url` without a closing slash. A bare host gets the usual "/v1"."""
     try:
@@ -35,12 +32,36 @@ def api_root(url: str) -> str:
         raise UsageError("A server's address must hold no user name, password or query. Give the key on its own.")
     return parts._replace(path=parts.path.rstrip("/") or "/v1").geturl()
 
+# %% ../../nbs/core/13_endpoint.ipynb #c5e9e839
+OPENAI = "https://api.openai.com/v1"
+_PLAIN_HEADERS = {"host", "accept", "accept-encoding", "authorization", "content-length", "content-type", "user-agent"}
+
 
 def is_openai(root: str) -> bool:
     """Whether the key and headers in the user's `OPENAI_` variables are meant for this server."""
     return root == os.environ.get("OPENAI_BASE_URL", OPENAI).rstrip("/")
 
 
+async def _keep_plain_headers(request: Any) -> None:
+    for name in set(request.headers) - _PLAIN_HEADERS:
+        del request.headers[name]
+
+
+def _make_client(url: str, key: str, timeout: float, retries: int) -> Any:
+    import openai
+
+    other_server = not is_openai(url)
+    request_hooks = [_keep_plain_headers] if other_server else []
+    return openai.AsyncOpenAI(
+        base_url=url,
+        api_key=key,
+        timeout=timeout,
+        max_retries=retries,
+        default_headers={"Authorization": f"Bearer {key}"} if other_server else None,
+        http_client=openai.DefaultAsyncHttpxClient(event_hooks={"request": request_hooks}),
+    )
+
+# %% ../../nbs/core/13_endpoint.ipynb #5db6006b
 @dataclass
 class Endpoint:
     """One attempt may take `timeout` seconds. With `pulse`, the server must also answer a ping within that many."""
@@ -62,22 +83,10 @@ class Endpoint:
 
     @contextmanager
     def connect(self) -> Iterator["Connection"]:
-        import openai
+        """A client and its event loop, which both end with the context."""
         from anyio.from_thread import start_blocking_portal
 
-        async def strip(request: Any) -> None:
-            for name in set(request.headers) - _HEADERS:
-                del request.headers[name]
-
-        key, other = self.key or "none", not is_openai(self.url)
-        client = openai.AsyncOpenAI(
-            base_url=self.url,
-            api_key=key,
-            timeout=self.timeout,
-            max_retries=self.retries,
-            default_headers={"Authorization": f"Bearer {key}"} if other else None,
-            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"request": [strip] if other else []}),
-        )
+        client = _make_client(self.url, self.key or "none", self.timeout, self.retries)
         with start_blocking_portal() as portal:
             try:
                 yield Connection(self, client, portal)
@@ -85,21 +94,72 @@ class Endpoint:
                 portal.call(client.close)
 
     def error(self, problem: str, status: int | None = None) -> SamplerError:
-        """Servers like to quote the key that they were sent, and errors are saved with episodes."""
-        problem = problem.replace(self.key, "[key]") if self.key else problem
+        """An error that names the server, and does not hold the key."""
+        if self.key:
+            problem = problem.replace(self.key, "[key]")
         return SamplerError(f"The server at {self.url} {problem:.600}", status)
 
+# %% ../../nbs/core/13_endpoint.ipynb #c6bd2ca7
+async def _request(endpoint: Endpoint, client: Any, path: str, body: Body | None) -> Any:
+    """The server's reply to a POST of `body`, or to a GET if that is None. A failure is returned, not raised."""
+    import anyio
+    import openai
+
+    seconds = (client.max_retries + 1) * client.timeout + 60 * client.max_retries
+    try:
+        with anyio.fail_after(seconds):
+            if body is None:
+                text = await client.get(path, cast_to=str)
+            else:
+                text = await client.post(path, cast_to=str, body=body)
+    except (openai.APITimeoutError, TimeoutError):
+        return endpoint.error(f"did not answer within {client.timeout:g} seconds.")
+    except openai.APIConnectionError:
+        return endpoint.error("cannot be reached, or hung up. Is it running?", 0)
+    except openai.APIStatusError as refusal:
+        reason = refusal.body.get("message", refusal.body) if isinstance(refusal.body, dict) else refusal.body
+        return endpoint.error(f"answered {path} with status {refusal.status_code}: {reason}", refusal.status_code)
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+# %% ../../nbs/core/13_endpoint.ipynb #fb1bad79
+_FATAL_STATUSES = (0, 401, 403, 404)
+_FAILURES_TO_GIVE_UP = 4
+
+
+def _ends_the_batch(error: SamplerError, replies: Collection[Any]) -> bool:
+    """Whether the remaining requests would fail too, after `error`, which is the latest of these `replies`."""
+    if error.status in _FATAL_STATUSES:
+        return True
+    all_failed = all(isinstance(reply, SamplerError) and reply.status != 400 for reply in replies)
+    return all_failed and len(replies) >= _FAILURES_TO_GIVE_UP
+
+# %% ../../nbs/core/13_endpoint.ipynb #cc933f4c
+async def _ping_until_cancelled(endpoint: Endpoint, client: Any, pulse: float) -> None:
+    import anyio
+
+    while True:
+        await anyio.sleep(pulse / 10)
+        reply = await _request(endpoint, client.with_options(timeout=pulse, max_retries=0), "/models", None)
+        if isinstance(reply, SamplerError):
+            raise reply
+
 # %% ../../nbs/core/13_endpoint.ipynb #4a45af12
+_Keep: TypeAlias = Callable[[int, Any], None]
+
+
 @dataclass
 class Connection:
+    """An open client, and the `portal` through which other threads use its event loop."""
+
     endpoint: Endpoint
     client: Any
     portal: Any
 
-    def send(
-        self, path: str, bodies: Sequence[Body | None], keep: Callable[[int, Any], None] | None = None
-    ) -> list[Any]:
-        """The reply or `SamplerError` for each body; None is a GET. `keep(index, reply)` hears of each at once."""
+    def send(self, path: str, bodies: Sequence[Body | None], keep: _Keep | None = None) -> list[Any]:
+        """The reply or `SamplerError` for each body; None is a GET. `keep(index, reply)` gets each as it arrives."""
         future = self.portal.start_task_soon(self._gather, path, bodies, keep)
         try:
             return future.result()
@@ -108,52 +168,27 @@ class Connection:
         finally:
             future.cancel()
 
-    async def _gather(self, path: str, bodies: Sequence[Body | None], keep: Any) -> list[Any]:
+    async def _gather(self, path: str, bodies: Sequence[Body | None], keep: _Keep | None) -> list[Any]:
         import anyio
 
-        found: dict[int, Any] = {}
+        replies: dict[int, Any] = {}
         slots = anyio.Semaphore(self.endpoint.concurrency)
 
         async def fetch(index: int, body: Body | None) -> None:
             async with slots:
-                reply = found[index] = await self._request(self.client, path, body)
-                if not isinstance(reply, SamplerError):
-                    keep and keep(index, reply)
-                elif reply.status in (0, 401, 403, 404) or _hopeless(list(found.values())):
-                    raise reply
-            if len(found) == len(bodies):
-                tasks.cancel_scope.cancel()
+                reply = await _request(self.endpoint, self.client, path, body)
+                replies[index] = reply
+                if isinstance(reply, SamplerError):
+                    if _ends_the_batch(reply, replies.values()):
+                        raise reply
+                elif keep:
+                    keep(index, reply)
+            if len(replies) == len(bodies):
+                tasks.cancel_scope.cancel()  # which ends the pings
 
         async with anyio.create_task_group() as tasks:
             for index, body in enumerate(bodies):
                 tasks.start_soon(fetch, index, body)
-            while bodies and self.endpoint.pulse:
-                await anyio.sleep(self.endpoint.pulse / 10)
-                ping = self.client.with_options(timeout=self.endpoint.pulse, max_retries=0)
-                if isinstance(reply := await self._request(ping, "/models", None), SamplerError):
-                    raise reply
-        return [found[index] for index in range(len(bodies))]
-
-    async def _request(self, client: Any, path: str, body: Body | None) -> Any:
-        import anyio
-        import openai
-
-        error, request = self.endpoint.error, client.get if body is None else client.post
-        try:  # the client's timeout is for silence, which a server that trickles would never trip
-            with anyio.fail_after((client.max_retries + 1) * client.timeout + 60 * client.max_retries):
-                text = await request(path, cast_to=str, **({} if body is None else {"body": body}))
-        except (openai.APITimeoutError, TimeoutError):
-            return error(f"did not answer within {client.timeout:g} seconds.")
-        except openai.APIConnectionError:
-            return error("cannot be reached, or hung up. Is it running?", 0)
-        except openai.APIStatusError as refusal:
-            said = refusal.body.get("message", refusal.body) if isinstance(refusal.body, dict) else refusal.body
-            return error(f"answered {path} with status {refusal.status_code}: {said}", refusal.status_code)
-        try:
-            return json.loads(text)
-        except ValueError:
-            return text
-
-
-def _hopeless(replies: list[Any]) -> bool:
-    return len(replies) >= _GIVE_UP and all(isinstance(r, SamplerError) and r.status != 400 for r in replies)
+            if bodies and self.endpoint.pulse:
+                await _ping_until_cancelled(self.endpoint, self.client, self.endpoint.pulse)
+        return [replies[index] for index in range(len(bodies))]

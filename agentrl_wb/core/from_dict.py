@@ -6,6 +6,7 @@
 __all__ = ['as_verdict', 'groups_from_dict']
 
 # %% ../../nbs/core/06_from_dict.ipynb #6a7ce0bb
+import math
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, get_args
@@ -15,60 +16,79 @@ from .sampler import as_choices, as_messages
 from .scoring import as_score
 from .util.errors import UsageError, check_name
 
-# %% ../../nbs/core/06_from_dict.ipynb #4e806224
-def _items(record: Any, key: str, where: str) -> list[tuple[Any, str]]:
-    """The entries of the list `record[key]`, each with its own address."""
-    if not (isinstance(record, Mapping) and isinstance(record.get(key), list | tuple) and record[key]):
-        raise UsageError(f"{where} must be a dict whose {key!r} is a list that is not empty; got {record!r:.120}.")
-    return [(item, f"{where}[{key!r}][{index}]") for index, item in enumerate(record[key])]
-
-
-def as_verdict(value: Any, source: str) -> bool | None:
-    """True, False, or None for a value that is missing."""
-    if value is None or (isinstance(value, float) and value != value):
-        return None
-    if hasattr(value, "__len__") or value not in (True, False):
-        raise UsageError(f"{source} must be true, false or missing; got {value!r:.80}.")
-    return bool(value)
-
-
-def _shown(observation: Any, state: Any, where: str) -> Observation:
+# %% ../../nbs/core/06_from_dict.ipynb #a8dac712
+def _observation(observation: Any, state: Any, where: str) -> Observation:
     if observation is None:
         return "" if state is None else str(state)
-    return observation if isinstance(observation, str) else as_messages(observation, f"The observation in {where}")
+    if isinstance(observation, str):
+        return observation
+    return as_messages(observation, f"The observation in {where}")
 
 
 def _turn(data: Any, index: int, where: str) -> Turn:
     if not (isinstance(data, Mapping) and isinstance(data.get("info", {}), Mapping)):
         raise UsageError(f"{where} must be a dict, and so must its 'info'; got {data!r:.120}.")
-    rest = dict(data)
-    turn = Turn(index, state=rest.pop("state", None), next_state=rest.pop("next_state", None))
-    turn.observation = _shown(rest.pop("observation", None), turn.state, where)
-    turn.next_observation = _shown(rest.pop("next_observation", None), turn.next_state, where)
-    turn.action, turn.reasoning = str(rest.pop("action", "")), str(rest.pop("reasoning", None) or "")
-    turn.choices = as_choices(rest.pop("choices", None), f"The choices in {where}")
-    turn.env_reward = as_score(rest.pop("reward", 0.0), f"The reward in {where}")
-    turn.hidden_reward = as_score(rest.pop("hidden_reward", None), f"The hidden reward in {where}")
-    turn.info = {**rest.pop("info", {}), **rest}
-    return turn
+    unread = dict(data)
+    state = unread.pop("state", None)
+    next_state = unread.pop("next_state", None)
+    info = unread.pop("info", {})
+    return Turn(
+        index,
+        state=state,
+        next_state=next_state,
+        observation=_observation(unread.pop("observation", None), state, where),
+        next_observation=_observation(unread.pop("next_observation", None), next_state, where),
+        action=str(unread.pop("action", "")),
+        reasoning=str(unread.pop("reasoning", None) or ""),
+        choices=as_choices(unread.pop("choices", None), f"The choices in {where}"),
+        env_reward=as_score(unread.pop("reward", 0.0), f"The reward in {where}"),
+        hidden_reward=as_score(unread.pop("hidden_reward", None), f"The hidden reward in {where}"),
+        info={**info, **unread},  # last, so that only the unknown keys are left
+    )
 
-# %% ../../nbs/core/06_from_dict.ipynb #6f1f9071
+# %% ../../nbs/core/06_from_dict.ipynb #2dd154c2
+def as_verdict(value: Any, source: str) -> bool | None:
+    """True, False, or None for a value that is missing."""
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if hasattr(value, "__len__") or value not in (True, False):
+        raise UsageError(f"{source} must be true, false or missing; got {value!r:.80}.")
+    return bool(value)
+
+# %% ../../nbs/core/06_from_dict.ipynb #a901a8af
+def _entries(record: Any, key: str, where: str) -> list[tuple[Any, str]]:
+    """The entries of the list `record[key]`, each with its own address."""
+    if not (isinstance(record, Mapping) and isinstance(record.get(key), list | tuple) and record[key]):
+        raise UsageError(f"{where} must be a dict whose {key!r} is a list that is not empty; got {record!r:.120}.")
+    return [(entry, f"{where}[{key!r}][{index}]") for index, entry in enumerate(record[key])]
+
+
 def _episode(data: Any, task: Task, where: str) -> Episode:
-    turns = [_turn(item, index, at) for index, (item, at) in enumerate(_items(data, "turns", where))]
+    turns = [_turn(entry, index, address) for index, (entry, address) in enumerate(_entries(data, "turns", where))]
     for turn, following in pairwise(turns):
-        turn.next_state = following.state if turn.next_state is None else turn.next_state
-        turn.next_observation = turn.next_observation or following.observation
-    extra, last = as_score(data.get("reward", 0.0), f"The reward in {where}"), turns[-1].env_reward
-    turns[-1].env_reward = None if extra is None or last is None else last + extra
-    check_name(f"status in {where}:", status := data.get("status", "done"), get_args(Status))
-    return Episode(task, turns, as_verdict(data.get("success"), f"The success in {where}"), data.get("variant"), status)
+        if turn.next_state is None:
+            turn.next_state = following.state
+        if not turn.next_observation:
+            turn.next_observation = following.observation
 
+    final_reward = as_score(data.get("reward", 0.0), f"The reward in {where}")
+    last_turn = turns[-1]
+    if final_reward is None or last_turn.env_reward is None:
+        last_turn.env_reward = None
+    else:
+        last_turn.env_reward += final_reward
 
+    status = data.get("status", "done")
+    check_name(f"status in {where}:", status, get_args(Status))
+    success = as_verdict(data.get("success"), f"The success in {where}")
+    return Episode(task, turns, success, data.get("variant"), status)
+
+# %% ../../nbs/core/06_from_dict.ipynb #f416d27e
 def groups_from_dict(data: Any) -> list[Group]:
     """The groups in `data`, not yet scored."""
     groups = []
-    for index, (group, where) in enumerate(_items(data, "groups", "data")):
-        episodes = _items(group, "episodes", where)
+    for index, (group, where) in enumerate(_entries(data, "groups", "data")):
+        episodes = _entries(group, "episodes", where)
         task = Task(group.get("task", group.get("id", index)))
-        groups.append(Group([_episode(item, task, at) for item, at in episodes]))
+        groups.append(Group([_episode(entry, task, address) for entry, address in episodes]))
     return groups

@@ -12,20 +12,25 @@ from typing import Any
 from .records import Turn
 
 MEMORY = "memory"  # the name of the calls that write memory, and of the report that holds its texts
-NEXT_TASK = "\n\nNext task.\n"  # parts the end of one task from the start of another, within an observation
+NEXT_TASK = "\n\nNext task.\n"  # separates the end of one task from the start of another, within an observation
 
-# %% ../../nbs/core/16_reports.ipynb #628d74b6
+# %% ../../nbs/core/16_reports.ipynb #cdf5f8cf
+def _join_values(old: Any, new: Any) -> Any:
+    if isinstance(old, list) and isinstance(new, list):
+        return old + new
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | new
+    return new
+
+
 def joined(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     """Both reports in one."""
+    report = dict(old)
+    for name, value in new.items():
+        report[name] = _join_values(old.get(name), value)
+    return report
 
-    def join(first: Any, second: Any) -> Any:
-        if isinstance(first, list) and isinstance(second, list):
-            return first + second
-        return first | second if isinstance(first, dict) and isinstance(second, dict) else second
-
-    return {**old, **{name: join(old.get(name), value) for name, value in new.items()}}
-
-
+# %% ../../nbs/core/16_reports.ipynb #628d74b6
 def reported(turn: Turn, name: str, default: Any = None) -> Any:
     """What the agent reported under `name` in this turn."""
     report = turn.info.get("agent")

@@ -18,16 +18,17 @@ from .records import Episode, Step, Turn
 from .util.errors import UsageError
 from .util.plain import to_plain
 
-# %% ../../nbs/core/11_restore.ipynb #d00ce7c8
+# %% ../../nbs/core/11_restore.ipynb #d4933575
 def comparable(*values: Any) -> str:
     """Text that is equal for equal values, also after saving them has turned objects into their `repr`."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(to_plain(values)))
 
-
+# %% ../../nbs/core/11_restore.ipynb #d00ce7c8
 def restored(prototype: Env, episode: Episode, turns: Sequence[Turn]) -> tuple[Env, Step]:
     """A copy of `prototype` after these first `turns` of `episode`, and its last step. The caller closes it."""
+    env = clone(prototype)
     with ExitStack() as on_error:
-        on_error.callback((env := clone(prototype)).close)
+        on_error.callback(env.close)
         step = env.reset(copy.deepcopy(episode.task))
         for turn in turns:
             with Dice.of(episode.seed, turn.index, turn.draws):
@@ -37,10 +38,11 @@ def restored(prototype: Env, episode: Episode, turns: Sequence[Turn]) -> tuple[E
         on_error.pop_all()
     return env, step
 
-
+# %% ../../nbs/core/11_restore.ipynb #17a8f333
 def forked(env: Env, prototype: Env, episode: Episode, turns: Sequence[Turn]) -> Env:
     """A fork of `env`, which has played `turns`; by replay if it cannot be copied."""
     try:
         return env.fork()
     except UsageError:
-        return restored(prototype, episode, turns)[0]
+        replayed, _ = restored(prototype, episode, turns)
+        return replayed

@@ -11,10 +11,12 @@ import os
 
 def launched() -> tuple[int, int]:
     """This process's rank, and the number of ranks."""
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ):
+    if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
         return 0, 1
     return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
 def leads() -> bool:
-    return launched()[0] == 0
+    """Whether this process is rank 0."""
+    rank, _ = launched()
+    return rank == 0

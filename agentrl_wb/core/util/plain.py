@@ -8,20 +8,16 @@ __all__ = ['to_plain', 'from_plain']
 # %% ../../../nbs/core/util/03_plain.ipynb #426d9627
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
-_FACTORIES: dict[str, Callable[[], Any]] = {kind.__name__: kind for kind in (int, float, list, dict, set, Counter)}
+_Convert: TypeAlias = Callable[[Any], Any]
 
 # %% ../../../nbs/core/util/03_plain.ipynb #97843bc8
-def to_plain(value: Any, other: Callable[[Any], Any] = repr) -> Any:
+def to_plain(value: Any, other: _Convert = repr) -> Any:
     """`value` as strict JSON data. Objects of unknown type are replaced by what `other` returns."""
-
-    def each(items: Any) -> list[Any]:
-        return [to_plain(item, other) for item in items]
-
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -29,31 +25,48 @@ def to_plain(value: Any, other: Callable[[Any], Any] = repr) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list):
-        return list(value) if set(map(type, value)) <= {int, str} else each(value)  # token ids are most of a record
+        already_plain = set(map(type, value)) <= {int, str}  # token ids are most of a record
+        return list(value) if already_plain else _plain_items(value, other)
     if isinstance(value, tuple):
-        return {"$tuple": each(value)}
+        return {"$tuple": _plain_items(value, other)}
     if isinstance(value, set | frozenset):
-        return {"$set" if isinstance(value, set) else "$frozenset": sorted(each(value), key=repr)}
+        tag = "$set" if isinstance(value, set) else "$frozenset"
+        return {tag: sorted(_plain_items(value, other), key=repr)}
     if isinstance(value, bytes):
         return {"$bytes": value.hex()}
     if isinstance(value, np.ndarray):
         return {"$array": [to_plain(value.tolist(), other), str(value.dtype)]}
     if isinstance(value, deque):
-        return {"$deque": [each(value), value.maxlen]}
-    if isinstance(value, defaultdict):
-        factory = getattr(value.default_factory, "__name__", "")
-        known = factory in _FACTORIES and _FACTORIES[factory] is value.default_factory
-        return {"$defaultdict": [factory, to_plain(dict(value), other)]} if known else other(value)
-    if isinstance(value, Counter | OrderedDict):
-        return {"$counter" if isinstance(value, Counter) else "$ordered": to_plain(dict(value), other)}
-    if isinstance(value, Mapping) or (type(value).__name__ == "Series" and hasattr(value, "iloc")):  # a pandas row
-        if all(isinstance(key, str) and not key.startswith("$") for key, _ in value.items()):
-            return {key: to_plain(item, other) for key, item in value.items()}
-        return {"$dict": [each(pair) for pair in value.items()]}
+        return {"$deque": [_plain_items(value, other), value.maxlen]}
+    is_pandas_row = type(value).__name__ == "Series" and hasattr(value, "iloc")
+    if isinstance(value, Mapping) or is_pandas_row:
+        return _plain_mapping(value, other)
     return other(value)
 
+
+def _plain_items(items: Iterable[Any], other: _Convert) -> list[Any]:
+    return [to_plain(item, other) for item in items]
+
+# %% ../../../nbs/core/util/03_plain.ipynb #b2577f3c
+_FACTORIES: dict[str, Callable[[], Any]] = {kind.__name__: kind for kind in (int, float, list, dict, set, Counter)}
+
+
+def _plain_mapping(mapping: Any, other: _Convert) -> Any:
+    if isinstance(mapping, defaultdict):
+        factory = getattr(mapping.default_factory, "__name__", "")
+        if factory in _FACTORIES and _FACTORIES[factory] is mapping.default_factory:
+            return {"$defaultdict": [factory, to_plain(dict(mapping), other)]}
+        return other(mapping)
+    if isinstance(mapping, Counter):
+        return {"$counter": to_plain(dict(mapping), other)}
+    if isinstance(mapping, OrderedDict):
+        return {"$ordered": to_plain(dict(mapping), other)}
+    if all(isinstance(key, str) and not key.startswith("$") for key, _ in mapping.items()):
+        return {key: to_plain(item, other) for key, item in mapping.items()}
+    return {"$dict": [_plain_items(pair, other) for pair in mapping.items()]}
+
 # %% ../../../nbs/core/util/03_plain.ipynb #fdc01d5e
-_READERS: dict[str, Callable[[Any], Any]] = {
+_READERS: dict[str, _Convert] = {
     "$float": float,
     "$tuple": tuple,
     "$set": set,
@@ -68,12 +81,15 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def from_plain(data: Any, readers: Mapping[str, Callable[[Any], Any]] | None = None) -> Any:
+def from_plain(data: Any, readers: Mapping[str, _Convert] | None = None) -> Any:
     """Undo `to_plain`. `readers` handles tags that its `other` made."""
     if isinstance(data, list):
         return [from_plain(item, readers) for item in data]
     if not isinstance(data, dict):
         return data
     values = {key: from_plain(item, readers) for key, item in data.items()}
-    tag = next(iter(values), "")
-    return {**_READERS, **(readers or {})}[tag](values[tag]) if tag.startswith("$") else values
+    first_key = next(iter(values), "")
+    if not first_key.startswith("$"):
+        return values
+    all_readers = {**_READERS, **(readers or {})}
+    return all_readers[first_key](values[first_key])

@@ -38,12 +38,15 @@ class Linear:
         check_count("steps", self.steps)
 
     def __call__(self, step: int) -> float:
-        return self.end if step >= self.steps else self.start + (self.end - self.start) * step / self.steps
+        if step >= self.steps:
+            return self.end
+        return self.start + (self.end - self.start) * step / self.steps
 
 # %% ../../../nbs/core/util/02_schedules.ipynb #6cf8b92a
 @dataclass(frozen=True)
 class Cosine(Linear):
-    """The same along half a cosine, so that it leaves `start` and reaches `end` gently."""
+    """A schedule that moves along half a cosine, so that it leaves `start` and reaches `end` gently."""
 
     def __call__(self, step: int) -> float:
-        return self.end + (self.start - self.end) * (1 + math.cos(math.pi * min(step / self.steps, 1))) / 2
+        progress = min(step / self.steps, 1)
+        return self.end + (self.start - self.end) * (1 + math.cos(math.pi * progress)) / 2

@@ -11,5 +11,6 @@ import hashlib
 # %% ../../../nbs/core/util/01_seeds.ipynb #4cae6875
 def derive_seed(*path: int | str) -> int:
     """A 63-bit seed that depends on `path` alone, in every process and on every platform."""
-    digest = hashlib.blake2b("/".join(map(str, path)).encode(), digest_size=8).digest()
+    name = "/".join(map(str, path))
+    digest = hashlib.blake2b(name.encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1

@@ -19,11 +19,16 @@ from .errors import UsageError
 
 _T = TypeVar("_T")
 
-# %% ../../../nbs/core/util/05_watchdog.ipynb #c13ba3f2
+# %% ../../../nbs/core/util/05_watchdog.ipynb #923fcaaa
 class Timeout(BaseException):
     """Raised inside a call that passed its deadline. `except Exception` in that call does not swallow it."""
 
 
+def _raise_timeout_in(thread_id: int) -> None:
+    """Have the interpreter raise `Timeout` in another thread, before that thread's next bytecode."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), ctypes.py_object(Timeout))
+
+# %% ../../../nbs/core/util/05_watchdog.ipynb #c13ba3f2
 class Watchdog:
     """Inside `with Watchdog(seconds) as watchdog`, each `watchdog.call(...)` has `seconds` (None: no limit)."""
 
@@ -31,48 +36,50 @@ class Watchdog:
         if seconds is not None and not (isinstance(seconds, Real) and seconds > 0):
             raise UsageError(f"timeout must be a positive number of seconds or None, not {seconds!r}.")
         self.seconds = seconds or math.inf
-        self._due = math.inf
+        self._deadline = math.inf
         self._finished = threading.Event()
         self._thread = threading.Thread(target=self._watch, args=(threading.get_ident(),), daemon=True)
-        self._signals = hasattr(signal, "pthread_kill") and threading.current_thread() is threading.main_thread()
+        self._can_signal = hasattr(signal, "pthread_kill") and threading.current_thread() is threading.main_thread()
 
     def __enter__(self) -> Self:
-        if self._signals:
-            self._outer = signal.signal(signal.SIGVTALRM, self._interrupt)
+        if self._can_signal:
+            self._outer_handler = signal.signal(signal.SIGVTALRM, self._handle_signal)
         self._thread.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._finished.set()
         self._thread.join()
-        if self._signals:
-            signal.signal(signal.SIGVTALRM, self._outer)
+        if self._can_signal:
+            signal.signal(signal.SIGVTALRM, self._outer_handler)
 
     def call(self, function: Callable[..., _T], *args: Any) -> _T:
+        """The result of `function(*args)`, unless it takes too long and `Timeout` is raised inside it."""
         try:
-            self._due = time.monotonic() + self.seconds
+            self._deadline = time.monotonic() + self.seconds
             return function(*args)
         except Timeout as error:
             error.args = error.args or (f"no answer within {self.seconds:g} seconds",)
             raise
         finally:
-            self._due = math.inf
+            self._deadline = math.inf
 
     def _overdue(self) -> bool:
-        """Whether to interrupt now. If so, the call gets time to clean up before the next interruption."""
-        if overdue := time.monotonic() > self._due:
-            self._due += self.seconds
-        return overdue
+        return time.monotonic() > self._deadline
 
-    def _watch(self, thread: int) -> None:
+    def _watch(self, thread_id: int) -> None:
         while not self._finished.wait(min(self.seconds / 4, 1.0)):
-            if self._signals and time.monotonic() > self._due:
-                signal.pthread_kill(thread, signal.SIGVTALRM)
-            elif not self._signals and self._overdue():
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Timeout))
+            if not self._overdue():
+                continue
+            if self._can_signal:
+                signal.pthread_kill(thread_id, signal.SIGVTALRM)
+            else:
+                self._deadline += self.seconds  # time to clean up, before the next interruption
+                _raise_timeout_in(thread_id)
 
-    def _interrupt(self, number: int, frame: Any) -> None:
+    def _handle_signal(self, number: int, frame: Any) -> None:
         if self._overdue():
+            self._deadline += self.seconds  # time to clean up, before the next interruption
             raise Timeout
-        if callable(self._outer):  # the signal may belong to an enclosing watchdog
-            self._outer(number, frame)
+        if callable(self._outer_handler):  # the signal may belong to an enclosing watchdog
+            self._outer_handler(number, frame)
