@@ -9,6 +9,7 @@ bit for bit, and with its metrics. Cases named `ranks/...` run as two processes.
 
 import argparse
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -168,10 +169,16 @@ def prepare(root: Path, release: str) -> None:
         tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(root / "code", filter="data")
 
 
+def checkpoint_keys(run: wb.Run) -> set[str]:
+    state = run.dir / f"checkpoints/step-{STEPS:06d}/state.json"
+    return set(json.loads(state.read_bytes())["parts"])
+
+
 def differences(expected: wb.Run, run: wb.Run) -> list[str]:
     """The adapter and the metrics in which `run` is not `expected`. `logprob_gap` is a diagnostic, and left out."""
     adapter = "adapter/adapter_model.safetensors"
     found = [] if (expected.dir / adapter).read_bytes() == (run.dir / adapter).read_bytes() else ["adapter"]
+    found += [] if checkpoint_keys(expected) == checkpoint_keys(run) else ["checkpoint keys"]
     theirs, ours = expected.metrics, run.metrics
     compared = [column for column in theirs if column != "time" and "logprob_gap" not in column]
     return found + [column for column in compared if column not in ours or not theirs[column].equals(ours[column])]
@@ -203,7 +210,7 @@ def main() -> None:
         expected = wb.Run(root / "release" / name / "run")
         found = [differences(expected, wb.Run(root / current / way / name / "run")) for way in ("fresh", "resumed")]
         verdicts = [f"other {', '.join(changed)}" if changed else "same" for changed in found]
-        signal = expected.metrics.get("signal", expected.metrics["grad_norm"])  # equal adapters prove little without
+        signal = expected.metrics["signal" if "signal" in expected.metrics else "grad_norm"]  # imitation has none
         print(f"| {name} | {(signal > 0).sum()} | {' | '.join(verdicts)} |")
         failures += any(found)
     print(f"{len(names) - failures} of {len(names)} cases are the same.")
