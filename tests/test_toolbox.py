@@ -144,7 +144,9 @@ def test_the_variance_filter_trains_on_the_groups_that_vary(train):
     assert (last(run, "kept_groups"), last(run, "tokens/trained"), last(run, "episodes")) == (0.25, 4 * 3, 16)
 
 
-def test_replay_trains_on_old_episodes_under_their_own_log_probs(train, tmp_path):
+def test_replay_trains_on_old_episodes_under_their_own_log_probs(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("agentrl_wb.train.collector._RECOMPUTE_EVERY", 1)  # so that every step measures the gap
+
     def ages(tau):
         losses = [wb.losses.Clipped(), wb.losses.Replay(tau=tau, capacity=24)]
         return fit(train(Chat(1), losses=losses, sampling=SHORT, dir=tmp_path / str(tau)), 5)
@@ -338,10 +340,11 @@ def test_the_policy_can_be_its_own_critic(train):
     assert (("act", False), ("critic", False), ("critic", False), ("redo", True)) in shapes
 
 
-def test_self_play_trains_each_side_on_its_own_calls(train, policy):
+def test_self_play_trains_each_side_on_its_own_calls(train, policy, monkeypatch):
     env, recipe = wb.envs.TwoSidedBargaining(), recipes.self_play()
     first = fit(train(env, **recipe, group_size=8))
     versions = {"buyer": first.policy().version, "seller": first.role("seller").version}
+    monkeypatch.setattr("agentrl_wb.train.collector._RECOMPUTE_EVERY", 1)  # so that step 2 measures the gap
     run = fit(train(env, **recipe, group_size=8), 2)
     calls = [call for episode in run.rollouts().episodes for call in episode.calls]
     assert {(call.name, call.version) for call in calls} == set(versions.items()) and len(set(versions.values())) == 2

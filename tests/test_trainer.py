@@ -19,8 +19,9 @@ def test_every_step_is_logged(train):
     cost = wb.turn_reward(lambda turn, episode: -1.0, name="cost")
     run = train(Guess(), rewards=[0.1 * cost], eval_tasks=7, eval_every=2).fit(3)
     metrics = run.metrics.set_index("step")
-    logged = ["reward/env", "reward/cost", "success", "entropy", "grad_norm", "signal", "logprob_gap", "tokens", "time"]
+    logged = ["reward/env", "reward/cost", "success", "entropy", "grad_norm", "signal", "tokens", "time"]
     assert metrics.loc[1:, logged].notna().all().all()
+    assert metrics["logprob_gap"].dropna().index.tolist() == [1]  # later steps reuse the sampler's activations
     assert metrics["eval/success"].dropna().index.tolist() == [0, 2]
     assert metrics.loc[1:, "reward/cost"].tolist() == pytest.approx((-0.1 * metrics.loc[1:, "turns"]).tolist())
     varied = [len({round(e.reward, 9) for e in group.episodes}) > 1 for group in run.rollouts(3)]

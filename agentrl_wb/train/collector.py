@@ -50,7 +50,7 @@ _RECOMPUTE_EVERY = 20
 
 
 def _reuses_activations(step: int) -> bool:
-    return step % _RECOMPUTE_EVERY != 1
+    return (step - 1) % _RECOMPUTE_EVERY != 0
 
 # %% ../../nbs/train/13_collector.ipynb #967b55ac
 @contextmanager

@@ -182,5 +182,6 @@ def accumulate(
                 total.backward()
             tally.sums["loss"] += total.item()
             tally.values["entropy"] += scores.entropy.tolist()
-            tally.values["logprob_gap"] += _logprob_gaps(policy, scores, rows_by_call, fresh_calls)
+            if not scores.reused:
+                tally.values["logprob_gap"] += _logprob_gaps(policy, scores, rows_by_call, fresh_calls)
     return tally

@@ -53,7 +53,8 @@ def _pooled(updates: list[dict[str, float]]) -> dict[str, float]:
         elif name == "skipped":
             pooled[name] = min(numbers)
         elif name in ("logprob_gap", "logprob_gap/max"):
-            pooled[name] = numbers[0]  # only the first update has the weights that the sampler had
+            if name in updates[0]:  # only the first update has the weights that the sampler had
+                pooled[name] = updates[0][name]
         else:
             pooled[name] = fmean(numbers)
     return pooled
