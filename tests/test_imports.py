@@ -1,5 +1,6 @@
 """Rollouts from other tools' logs."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 
 import agentrl_wb as wb
+from agentrl_wb.core.readers import text_files
 
 
 def row(task, answer, reward, **more):
@@ -31,6 +33,78 @@ def test_logs_become_groups(form, group_by, tmp_path):
     assert [[turn.reward for turn in e.turns] for e in rollouts.episodes[:3]] == [[0, 1], [0, 0], [0.5, 0]]
     assert rollouts.episodes[3].unscored == ["env"]
     rollouts.save(file)
+    assert wb.Rollouts.load(file) == rollouts
+
+
+LOGGED = [row("x", "é, or; not", 1.0, ok=True), row("y", "b", 0.25, ok=False), row("x", "c", None, ok=None)]
+LINES = "".join(json.dumps(logged, ensure_ascii=False) + "\n" for logged in LOGGED)
+CELLS = pd.DataFrame([logged | {"messages": json.dumps(logged["messages"])} for logged in LOGGED])
+LOG_FILES = {
+    "list.json": json.dumps(LOGGED, indent=1).encode(),
+    "wrapped.json": json.dumps({"data": LOGGED}).encode(),
+    "packed.jsonl.gz": gzip.compress(LINES.encode()),
+    "powershell.jsonl": LINES.encode("utf-16"),
+    "trainer.log": LINES.encode("utf-8-sig"),
+    "nested.parquet": pd.DataFrame(LOGGED).to_parquet(),
+    "cells.parquet": CELLS.to_parquet(),
+    "cells.csv": CELLS.to_csv(index=False).encode(),
+    "excel.csv": CELLS.rename(columns=str.title).to_csv(index=False, sep=";").replace("True", "TRUE").encode(),
+    "unicode.txt": CELLS.to_csv(index=False, sep="\t").encode("utf-16"),
+    "pandas.csv": pd.DataFrame(LOGGED).to_csv(index=False).encode(),
+}
+
+
+@pytest.mark.parametrize("name", LOG_FILES)
+def test_a_log_is_read_from_every_file_that_tasks_are(name, tmp_path):
+    (file := tmp_path / name).write_bytes(LOG_FILES[name])
+    rollouts = wb.Rollouts.from_messages(file, group_by="task_id", success="ok")
+    assert rollouts == wb.Rollouts.from_messages(LOGGED, group_by="task_id", success="ok")
+    assert [(e.turns[-1].env_reward, e.success) for e in rollouts.episodes] == [(1, True), (None, None), (0.25, False)]
+    assert len(wb.load_tasks(file)) == 3
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "message"),
+    [
+        ("messages", '[{"role": ', "line 3: the cell .* is not valid JSON"),
+        ("messages", "[print('run')]", "line 3: the cell .* is not valid JSON"),
+        ("messages", "", "line 3, must hold a list of chat messages"),
+        ("reward", "0,5", "line 3: '0,5' is ambiguous"),
+        ("reward", "[1 -1]", "line 3: the cell .* is not valid JSON"),
+        ("ok", "maybe", "line 3, 'ok' must be true, false or missing"),
+        ("task_id", "", "line 3, has no value for 'task_id'"),
+    ],
+)
+def test_a_bad_cell_gives_its_line(column, cell, message, tmp_path):
+    table = CELLS.astype(object)
+    table.loc[1, column] = cell
+    table.to_csv(tmp_path / "log.csv", index=False)
+    with pytest.raises(wb.WorkbenchError, match=message):
+        wb.Rollouts.from_messages(tmp_path / "log.csv", group_by="task_id", success="ok")
+
+
+def test_a_log_is_not_held_to_the_limits_of_task_files(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(text_files, "MAX_BYTES", 100)
+    deep = json.loads("[" * 70 + "]" * 70)
+    line = json.dumps(row(1, "a", 0, data=[{"kept": deep}]))
+    (file := tmp_path / "log.jsonl").write_text(line.removesuffix("}") + ', "reward": 1}')
+    (episode,) = wb.Rollouts.from_messages(file).episodes
+    assert (episode.reward, episode.turns[-1].info["data"]) == (1, [{"kept": deep}])
+    assert "line 1: the key 'reward' appears twice" in caplog.text
+
+
+@pytest.mark.parametrize("read", [wb.Rollouts.from_messages, wb.Rollouts.load, wb.load_tasks])
+def test_a_missing_file_is_both_kinds_of_error(read, tmp_path):
+    with pytest.raises(FileNotFoundError, match="There is no file") as raised:
+        read(tmp_path / "none.jsonl")
+    assert isinstance(raised.value, wb.UsageError)
+
+
+@pytest.mark.parametrize("resave", [gzip.compress, lambda saved: saved.decode().replace("\n", "\r\n").encode("utf-16")])
+def test_saved_rollouts_open_when_packed_or_saved_again(resave, tmp_path):
+    rollouts = wb.Rollouts.from_messages(LOGGED)
+    rollouts.save(file := tmp_path / "rollouts.jsonl")
+    file.write_bytes(resave(file.read_bytes()))
     assert wb.Rollouts.load(file) == rollouts
 
 

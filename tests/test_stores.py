@@ -257,9 +257,47 @@ def test_other_tools_skill_files_are_imported(tmp_path):
     assert [(skill.when, skill.text) for skill in store] == [("PDFs", "Use it."), ("", "Just text.")]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+def test_a_skill_is_read_as_people_save_it(encoding, tmp_path, caplog):
+    text = "---\r\nDescription: At a café\r\nlicense: MIT\r\n---\r\nSit.\r\nOrder.\r\n"
+    (file := tmp_path / "cafe.md").write_bytes(text.encode(encoding))
+    (store := SkillStore()).import_markdown(file)
+    assert [(skill.when, skill.text) for skill in store] == [("At a café", "Sit.\nOrder.")]
+    assert "no place for ['license']" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("skills", "others"),
+    [
+        (["a/SKILL.md", "b/skill.md", "c/Skill.MD", "security.md", "x.markdown"], []),
+        (["a/SKILL.md"], ["README.md", "readme.zh-CN.md", "LICENSE.md", "Changelog.md", "SECURITY.md"]),
+        (["Skill.md"], ["reference.md", "a/SKILL.md"]),
+        (["a/SKILL.md"], ["a/forms.md", "b/SKILL.md.txt", "c/notes.md", "deep/d/SKILL.md"]),
+    ],
+)
+def test_each_file_of_a_skill_folder_is_imported_or_named(skills, others, tmp_path, caplog):
+    for name in skills + others:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (store := SkillStore(duplicate=None)).import_markdown(tmp_path)
+    assert texts(store) == skills
+    assert [name for name in skills + others if repr(name) in caplog.text] == others
+
+
+def test_a_readme_is_a_skill_only_if_it_says_so_or_is_asked_for(tmp_path):
+    (readme := tmp_path / "README.md").write_text("About.")
+    with pytest.raises(wb.UsageError, match=r"holds no skill.*README\.md"):
+        SkillStore().import_markdown(tmp_path)
+    (tmp_path / "changelog.md").write_text("---\ndescription: Before a release\n---\nList the changes.")
+    store = SkillStore()
+    store.import_markdown(tmp_path)
+    store.import_markdown(readme)
+    assert texts(store) == ["List the changes.", "About."]
+
+
 @pytest.mark.parametrize(
     "content",
-    [b"---\na: [\n---\nx", b"---\nutility: high\n---\nx", b"---\nname: x\nbody", b"\xe9", b"text\0\0", b""],
+    [b"---\na: [\n---\nx", b"---\nutility: high\n---\nx", b"---\nname: x\nbody", b"\xe9", b"text\0\0\0\0", b""],
 )
 def test_one_bad_skill_file_adds_nothing(content, tmp_path):
     (tmp_path / "a.md").write_text("Fine.")

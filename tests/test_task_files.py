@@ -43,6 +43,8 @@ SAVED = {
     "wide.csv": table().encode("utf-32"),
     "comma_in_title.csv": "My tasks, May\n" + table(";"),
     "lines.log": LINES,
+    "fenced.jsonl": f"```json\n{LINES}```\n",
+    "fenced.csv": f"```csv\r\n{table()}```",
     "tabs.tsv": table("\t"),
     "tabs.csv": table("\t"),
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
@@ -116,8 +118,12 @@ def test_repeated_ids_give_way_to_places():
         ("t.csv", "a,b\n", "t.csv holds no tasks"),
         ("t.csv", "", "t.csv holds no tasks"),
         ("t.csv", "a,b\n1,é\n".encode("cp1252"), "t.csv, line 2: it is not utf-8 text"),
-        ("t.csv", "名,b\n1,2\n".encode("utf-16-le"), "line 1: it holds zero bytes"),
+        ("t.csv", "名,b\n1,2\n".encode("utf-16-le"), "many zero bytes, so it is not utf-8 text"),
         ("t.jsonl", LINES + '{"a": \n', "t.jsonl, line 4: it is not valid JSON"),
+        ("t.jsonl", '{"a": 1\n' + LINES, "t.jsonl, line 1: it is not valid JSON"),
+        ("t.jsonl", (LINES + "{a}").replace("\n", "\r"), "t.jsonl, line 4: it is not valid JSON"),
+        ("t.csv", "a,b\n1,é\n2,".encode("utf-8-sig") + b"\xe9", "t.csv, line 3: it is not utf-8 text"),
+        ("t.csv", "a,b\n1,2\n".encode("utf-16")[:-1], "t.csv, line 2: it is not utf-16-le text"),
         ("t.jsonl", LINES + "[1]\n", "t.jsonl, line 4: a task must be an object"),
         ("t.jsonl", LINES + '{"a": 1, "a": 2}\n', "line 4: .* the key 'a' appears twice"),
         ("t.json", '[{"a": 1}, "b"]', "t.json, item 2: a task must be an object"),
@@ -137,6 +143,35 @@ def test_a_bad_file_is_explained(name, content, message, tmp_path):
 def test_a_stray_quote_that_joins_lines_is_pointed_out(tmp_path, caplog):
     load(tmp_path, "t.tsv", 'question\tanswer\n"Let it be\tyes\nIs it 12"\tno\n')
     assert "t.tsv, line 2: a quote joins several lines" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_stray_delimiter_is_refused_with_its_line(seed, tmp_path):
+    rng = random.Random(seed)
+    delimiter, inner = rng.sample(",;\t|", 2)
+    choices = inner.join("abcdef"[: rng.randint(2, 6)])
+    rows = [[f"Question {number}?", choices, "a"] for number in range(rng.choice([2, 5, 20, 300]))]
+    lines = [delimiter.join(cells) for cells in [["question", "choices", "answer"], *rows]]
+    name = rng.choice(["t.csv", "t.txt"])
+    assert [list(task.data.values()) for task in load(tmp_path, name, "\n".join(lines))] == rows
+
+    place = rng.randrange(1, len(lines))
+    lines[place] = f"Well{delimiter} {lines[place]}"
+    with pytest.raises(wb.FormatError, match=f"line {place + 1}: "):
+        load(tmp_path, name, "\n".join(lines))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("t.csv", "item;price, EUR\ntea;1,50\n", "';' also gives even rows"),
+        ("t.csv", "Title\na;b\n1;2\n3;4\n5;6\nThe end\n", "only some rows hold ';'"),
+        ("t.json", '{"question": "Why?", "examples": [{"a": 1}]}', "['question'] is left out"),
+    ],
+)
+def test_a_doubtful_reading_is_pointed_out(name, content, warning, tmp_path, caplog):
+    load(tmp_path, name, content)
+    assert warning in caplog.text
 
 
 def test_another_encoding_can_be_named(tmp_path):

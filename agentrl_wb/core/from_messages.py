@@ -98,6 +98,8 @@ def _cell_value(cell: Any, location: str) -> Any:
     text = cell.strip()
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
+    if re.fullmatch(r"[-+\d.]+(, ?[-+\d.]+)+", text):
+        raise FormatError(f"{location}: {text!r:.60} is ambiguous. Write a decimal point, or a list in brackets.")
     if not text.startswith("["):
         try:
             return float(text)

@@ -10,6 +10,7 @@ import re
 import string
 from collections import Counter
 from typing import Any
+from unicodedata import normalize
 
 from ..core.records import Task
 from ..core.scoring import listed
@@ -17,7 +18,7 @@ from .fields import field, field_names
 
 # %% ../../nbs/tasks/02_grading.ipynb #4c879b9c
 def _words(text: str) -> list[str]:
-    unpunctuated = text.lower().translate(str.maketrans("", "", string.punctuation))
+    unpunctuated = normalize("NFC", text).lower().translate(str.maketrans("", "", string.punctuation))
     return re.sub(r"\b(a|an|the)\b", " ", unpunctuated).split()
 
 
@@ -73,7 +74,7 @@ def lacks_answer(rubric: str, task: Task) -> bool:
 def _comparable(answer: object) -> list[str]:
     is_whole_float = isinstance(answer, float) and answer.is_integer()  # pandas makes floats of a column with a gap
     text = f"{answer:.0f}" if is_whole_float else str(answer)
-    return text.casefold().strip().removesuffix(".").split()
+    return normalize("NFC", text).casefold().strip().removesuffix(".").split()
 
 
 def same_answer(answer: str, gold: object) -> bool:

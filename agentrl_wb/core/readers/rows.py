@@ -41,6 +41,14 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _USUAL_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
 
 
+def _unfenced(text: str) -> str:
+    """`text` without a code fence around it. Its lines keep their numbers."""
+    opening = re.match(r"```\w*(?=\r?\n)", text)
+    if opening and text.rstrip().endswith("\n```"):
+        return text.rstrip()[opening.end() : -len("```")]
+    return text
+
+
 def file_rows(
     path: Path,
     encoding: str | None = None,
@@ -57,7 +65,7 @@ def file_rows(
     is_known = suffix in _JSON_SUFFIXES or suffix in _USUAL_DELIMITERS
     if not is_known and not content.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"[")):
         raise UsageError(f"Cannot read {path}. Save it as .json, .jsonl, .csv, .tsv or .parquet.")
-    text = decode(content, path, encoding)
+    text = _unfenced(decode(content, path, encoding))
     if suffix not in _USUAL_DELIMITERS or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return json_rows(text, str(path), strict, row_key)
     rows = table_rows(text, str(path), _USUAL_DELIMITERS[suffix], delimiter)

@@ -61,8 +61,8 @@ def decode(content: bytes, path: Path, encoding: str | None = None) -> str:
         readable = error.object[: error.start].decode(error.encoding, "replace")
         line = plain_newlines(readable).count("\n") + 1
         raise FormatError(f"{path}, line {line}: it is not {error.encoding} text. {_ADVICE}") from None
-    if "\0" in text[:100]:
-        raise FormatError(f"{path}, line 1: it holds zero bytes, so it is not {encoding} text. {_ADVICE}")
+    if text.count("\0", 0, 100) > 3:  # binary data, or UTF-16 that was read as UTF-8
+        raise FormatError(f"{path}: it starts with many zero bytes, so it is not {encoding} text. {_ADVICE}")
     return text
 
 
