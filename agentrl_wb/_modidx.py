@@ -685,6 +685,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'agentrl_wb/core/readers/json_files.py')},
             'agentrl_wb.core.readers.rows': { 'agentrl_wb.core.readers.rows._parquet_rows': ( 'core/readers/rows.html#_parquet_rows',
                                                                                               'agentrl_wb/core/readers/rows.py'),
+                                              'agentrl_wb.core.readers.rows._unfenced': ( 'core/readers/rows.html#_unfenced',
+                                                                                          'agentrl_wb/core/readers/rows.py'),
                                               'agentrl_wb.core.readers.rows.file_rows': ( 'core/readers/rows.html#file_rows',
                                                                                           'agentrl_wb/core/readers/rows.py')},
             'agentrl_wb.core.readers.text_files': { 'agentrl_wb.core.readers.text_files._NoSuchFile': ( 'core/readers/text_files.html#_nosuchfile',

@@ -111,7 +111,7 @@ class Rollouts(Sequence[Group]):
         group_by: str | None = None,
         success: str | None = None,
     ) -> Rollouts:
-        """From chat logs: dicts, a DataFrame or the path of a JSON-lines file, with one episode in each row.
+        """From chat logs: dicts, a DataFrame or any file that `wb.load_tasks` reads, with one episode in each row.
 
         The keywords name columns. Without `group_by`, rows with the same first prompt form a group.
         """

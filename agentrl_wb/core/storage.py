@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from .prefixes import PrefixReader, PrefixWriter, shared_length  # noqa: F401
+from .readers.text_files import read_text
 from .records import Call, Episode, Group, Task, Turn
 from .util.errors import FormatError, check_name
 from .util.files import PathLike, check_format, write_text
@@ -83,12 +84,10 @@ def save_groups(groups: Sequence[Group], path: PathLike) -> None:
     write_text(path, "".join(f"{line}\n" for line in lines))
 
 # %% ../../nbs/core/03_storage.ipynb #f2f1c372
-def json_lines(path: PathLike) -> list[tuple[int, bytes]]:
-    """The lines of a UTF-8 file that are not blank, with their numbers."""
-    content = Path(path).expanduser().read_bytes()
-    if content.startswith((b"\xff\xfe", b"\xfe\xff")):
-        raise FormatError(f"{path} was saved as UTF-16. Save it as UTF-8.")
-    lines = [(number, line) for number, line in enumerate(content.splitlines(), 1) if line.strip()]
+def json_lines(path: PathLike) -> list[tuple[int, str]]:
+    """The lines of a file that are not blank, with their numbers."""
+    text = read_text(Path(path).expanduser(), any_size=True)
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
         raise FormatError(f"{path} is empty.")
     return lines
@@ -98,7 +97,7 @@ def json_lines(path: PathLike) -> list[tuple[int, bytes]]:
 def load_groups(path: PathLike) -> list[Group]:
     """Read a rollouts file. Damage is reported with its line number."""
 
-    def read(parse: Callable[[bytes], Any], number: int, line: bytes) -> Any:
+    def read(parse: Callable[[str], Any], number: int, line: str) -> Any:
         try:
             return parse(line)
         except (ValueError, TypeError, LookupError, RecursionError) as error:
