@@ -796,6 +796,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'agentrl_wb.core.sampler.Sampling.__post_init__': ( 'core/sampler.html#sampling.__post_init__',
                                                                                              'agentrl_wb/core/sampler.py'),
                                          'agentrl_wb.core.sampler.Trial': ('core/sampler.html#trial', 'agentrl_wb/core/sampler.py'),
+                                         'agentrl_wb.core.sampler._ask_each': ('core/sampler.html#_ask_each', 'agentrl_wb/core/sampler.py'),
                                          'agentrl_wb.core.sampler._is_message': ( 'core/sampler.html#_is_message',
                                                                                   'agentrl_wb/core/sampler.py'),
                                          'agentrl_wb.core.sampler.answers': ('core/sampler.html#answers', 'agentrl_wb/core/sampler.py'),

@@ -21,15 +21,19 @@ __all__ = ['shared_names', 'clone', 'Env']
 
 # %% ../../nbs/core/10_env.ipynb #278b550a
 def shared_names(prototype: object) -> list[str]:
+    """The names in `prototype.shared`, which may also be a single string."""
     names = getattr(prototype, "shared", ())
-    return [names] if isinstance(names, str) else list(names) if isinstance(names, list | tuple | set) else []
+    if isinstance(names, str):
+        return [names]
+    return list(names) if isinstance(names, list | tuple | set) else []
 
 
 def clone(prototype: _T) -> _T:
     """A deep copy that keeps the attributes named in `prototype.shared` by reference."""
     shared = [getattr(prototype, name, None) for name in shared_names(prototype)]
+    treated_as_copied = {id(value): value for value in shared}
     try:
-        return copy.deepcopy(prototype, {id(value): value for value in shared})
+        return copy.deepcopy(prototype, treated_as_copied)
     except (TypeError, RuntimeError) as error:
         raise UsageError(
             f"{type(prototype).__name__} cannot be copied for each episode ({error}). Create that attribute in "
@@ -37,6 +41,9 @@ def clone(prototype: _T) -> _T:
         ) from error
 
 # %% ../../nbs/core/10_env.ipynb #4474543b
+_SPLITS = {"train": range(100_000), "validation": range(1_000_000, 1_100_000), "test": range(2_000_000, 2_100_000)}
+
+
 @dataclass(frozen=True)
 class _SeededTasks(Sequence[Task]):
     split: str
@@ -52,10 +59,8 @@ class _SeededTasks(Sequence[Task]):
     def __getitem__(self, index: int | slice) -> Task | Sequence[Task]:
         if isinstance(index, slice):
             return _SeededTasks(self.split, self.seeds[index])
-        return Task(f"{self.split}-{self.seeds[index]}", self.seeds[index])
-
-
-_SPLITS = {"train": range(100_000), "validation": range(1_000_000, 1_100_000), "test": range(2_000_000, 2_100_000)}
+        seed = self.seeds[index]
+        return Task(f"{self.split}-{seed}", seed)
 
 # %% ../../nbs/core/10_env.ipynb #a9192abc
 class Env:

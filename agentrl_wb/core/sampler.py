@@ -41,19 +41,25 @@ class Sampling:
     def __post_init__(self) -> None:
         if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
             raise UsageError(f"temperature must be 0 or more, not {self.temperature!r}.")
-        object.__setattr__(self, "temperature", float(self.temperature))
-        for name in ("max_new_tokens", "batch_size"):
-            check_count(name, getattr(self, name))
-        for name in ("max_context", "max_observation_chars"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
-        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
-        if not all(isinstance(text, str) and text for text in self.stop):
-            raise UsageError(f"stop must hold strings that are not empty; got {self.stop!r}.")
+        check_count("max_new_tokens", self.max_new_tokens)
+        check_count("batch_size", self.batch_size)
+        if self.max_context is not None:
+            check_count("max_context", self.max_context)
+        if self.max_observation_chars is not None:
+            check_count("max_observation_chars", self.max_observation_chars)
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        if not all(isinstance(text, str) and text for text in stop):
+            raise UsageError(f"stop must hold strings that are not empty; got {stop!r}.")
+        object.__setattr__(self, "temperature", float(self.temperature))  # the way to assign in a frozen dataclass
+        object.__setattr__(self, "stop", stop)
 
 # %% ../../nbs/core/12_sampler.ipynb #7b7b2e7b
 class FinalMessages(list[Message]):
     """Messages that are already checked and that their owner never edits, so copies of the list may share them."""
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
 
 
 def as_messages(messages: Any, source: str) -> list[Message]:
@@ -69,11 +75,7 @@ def as_messages(messages: Any, source: str) -> list[Message]:
         )
     return [dict(message) for message in messages]
 
-
-def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
-
-
+# %% ../../nbs/core/12_sampler.ipynb #12545121
 def as_choices(choices: Any, source: str) -> list[str] | None:
     """A checked copy of a list of choices, without repeats. None means free text."""
     if choices is None:
@@ -104,7 +106,7 @@ class Ask:
         self.messages = as_messages(self.messages, "The messages of an Ask")
         self.choices = as_choices(self.choices, "The choices of an Ask")
         self.tools = list(self.tools) if self.tools else None
-        if not all(isinstance(tool, dict) for tool in self.tools or ()):
+        if self.tools and not all(isinstance(tool, dict) for tool in self.tools):
             raise UsageError(f"tools must be a list of JSON schemas, as dicts; got {self.tools!r:.200}.")
         if self.model is not None:
             check_sampler(self.model)
@@ -127,11 +129,15 @@ class Request:
     expert: Callable[[], str] | None = None
 
     def answered(self, model: str, text: str, **fields: Any) -> Call:
-        """The record of this request with its reply."""
-        ask = self.ask
-        asked = {"name": ask.name, "messages": ask.messages, "tools": ask.tools, "choices": ask.choices}
-        fields = {"answer": text, **asked, **fields}
-        return Call(model=model, text=text, temperature=self.sampling.temperature, **fields)
+        """The record of this request with its reply. `fields` are more fields of the `Call`, such as its ids."""
+        defaults: dict[str, Any] = {
+            "answer": text,
+            "name": self.ask.name,
+            "messages": self.ask.messages,
+            "tools": self.ask.tools,
+            "choices": self.ask.choices,
+        }
+        return Call(model=model, text=text, temperature=self.sampling.temperature, **defaults | fields)
 
 # %% ../../nbs/core/12_sampler.ipynb #2361ed51
 Answer: TypeAlias = Callable[[Sequence[Request]], Sequence[Call | BaseException]]
@@ -167,35 +173,44 @@ class Sampler:
         seed: int = 0,
     ) -> list[Call]:
         """One reply to each conversation, which is a string or a list of chat messages."""
-        if isinstance(conversations, str):
-            raise UsageError("ask() takes a list of conversations. For one question, write ask([question]).")
-        sampling = sampling or Sampling()
-        asks = [Ask(as_messages(item, "A conversation"), choices=choices) for item in conversations]
-        requests = [Request(ask, derive_seed(seed, index), sampling) for index, ask in enumerate(asks)]
-        calls = []
-        for reply in answers(self, requests):
-            if isinstance(reply, BaseException):
-                raise reply
-            calls.append(reply)
-        return calls
+        return _ask_each(self, conversations, choices, sampling or Sampling(), seed)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """An agent or environment that holds a model shares it with its copies."""
         return self
 
-
+# %% ../../nbs/core/12_sampler.ipynb #b4a16a46
 def answers(model: Sampler, requests: Sequence[Request]) -> list[Call | BaseException]:
-    """The reply to each request, or its error, in batches of the first one's `batch_size`."""
+    """The reply to each request, or its error, in batches of the first request's `batch_size`."""
     if not requests:
         return []
-    size = requests[0].sampling.batch_size
+    batch_size = requests[0].sampling.batch_size
+    replies: list[Call | BaseException] = []
     with model.session() as answer:
-        return [reply for start in range(0, len(requests), size) for reply in answer(requests[start : start + size])]
+        for start in range(0, len(requests), batch_size):
+            replies += answer(requests[start : start + batch_size])
+    return replies
 
 
+def _ask_each(
+    model: Sampler, conversations: Sequence[Any], choices: list[str] | None, sampling: Sampling, seed: int
+) -> list[Call]:
+    if isinstance(conversations, str):
+        raise UsageError("ask() takes a list of conversations. For one question, write ask([question]).")
+    asks = [Ask(as_messages(conversation, "A conversation"), choices=choices) for conversation in conversations]
+    requests = [Request(ask, derive_seed(seed, index), sampling) for index, ask in enumerate(asks)]
+    calls = []
+    for reply in answers(model, requests):
+        if isinstance(reply, BaseException):
+            raise reply
+        calls.append(reply)
+    return calls
+
+# %% ../../nbs/core/12_sampler.ipynb #2a1a8247
 def check_sampler(sampler: object) -> None:
+    """Refuse anything that is not a `Sampler`."""
     if not isinstance(sampler, Sampler):
         raise UsageError(
-            f"Expected a model such as wb.Policy(name), wb.Scripted(function), wb.Random() or wb.Expert(); "
+            "Expected a model such as wb.Policy(name), wb.Scripted(function), wb.Random() or wb.Expert(); "
             f"got {sampler!r:.80}."
         )
