@@ -72,6 +72,18 @@ def test_a_traceback_that_quotes_the_model_is_printable(run):
     assert not controls(printed)
 
 
+def test_the_cause_of_our_error_is_printable_too():
+    class Uncopyable(Raises):
+        def __deepcopy__(self, memo):
+            raise TypeError(REPLY) from OSError(REPLY)
+
+    with pytest.raises(wb.UsageError) as caught:
+        Uncopyable().fork()
+    printed = "".join(traceback.format_exception(caught.value))
+    assert f"TypeError: {SHOWN}" in printed and f"OSError: {SHOWN}" in printed
+    assert not controls(printed)
+
+
 def test_the_record_of_a_failure_keeps_the_exact_text(caplog):
     class Sometimes(Raises):
         def reset(self, task):

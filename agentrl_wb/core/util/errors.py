@@ -11,20 +11,35 @@ import difflib
 import importlib
 import logging
 import math
+import sys
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
 from .terminal import printable
 
-# %% ../../../nbs/core/util/00_errors.ipynb #fbc5abde
+# %% ../../../nbs/core/util/00_errors.ipynb #78c2d946
+def _escape_chain(error: BaseException | None) -> None:
+    """Make the messages of `error`, and of the errors that led to it, printable in place."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if any(isinstance(argument, str) and printable(argument) != argument for argument in error.args):
+            error.args = tuple(printable(item) if isinstance(item, str) else item for item in error.args)
+        error = error.__cause__ or error.__context__
+
+
 class WorkbenchError(Exception):
     """Base class of the errors that the workbench raises on purpose."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        _escape_chain(sys.exception())
 
     def __str__(self) -> str:
         return printable(super().__str__())
 
-
+# %% ../../../nbs/core/util/00_errors.ipynb #fbc5abde
 class UsageError(WorkbenchError, ValueError):
     """An argument, or a value returned by user code, cannot work."""
 
