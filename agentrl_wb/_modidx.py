@@ -1263,6 +1263,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'agentrl_wb/curricula/coevolve.py'),
                                                'agentrl_wb.curricula.coevolve.CoEvolve.state_dict': ( 'curricula/coevolve.html#coevolve.state_dict',
                                                                                                       'agentrl_wb/curricula/coevolve.py'),
+                                               'agentrl_wb.curricula.coevolve.World': ( 'curricula/coevolve.html#world',
+                                                                                        'agentrl_wb/curricula/coevolve.py'),
                                                'agentrl_wb.curricula.coevolve._is_boundary': ( 'curricula/coevolve.html#_is_boundary',
                                                                                                'agentrl_wb/curricula/coevolve.py'),
                                                'agentrl_wb.curricula.coevolve._is_forgotten': ( 'curricula/coevolve.html#_is_forgotten',

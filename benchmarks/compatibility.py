@@ -43,6 +43,10 @@ def everywhere(task: wb.Task) -> str:
     return "all"
 
 
+def reseeded(task: wb.Task, rng: Any) -> wb.Task:
+    return wb.Task(seed=rng.randrange(1000))
+
+
 def by_position(turn: wb.Turn, episode: wb.Episode) -> float:
     return 1 / (turn.index + 1)
 
@@ -106,6 +110,7 @@ def cases(policy: Any, folder: Path) -> dict[str, Callable[[], Keywords]]:
         "rewards": lambda: {"rewards": [0.1 * wb.rewards.step_cost(), wb.rewards.repetition()], "env_weight": 0.5},
         "filter": lambda: {"transforms": [wb.transforms.VarianceFilter(), wb.diagnostics.MutualInformation(1, 4)]},
         "curriculum": lambda: {"env": mixture, "curriculum": wb.curricula.Difficulty(["easy", "hard"], window=4)},
+        "coevolve": lambda: {"curriculum": wb.curricula.CoEvolve(courier, reseeded)},
         "memory": lambda: {"env": wb.envs.ChangingFacts(2, stable=1), "agent": wb.agents.Notes() | wb.agents.Reason()},
         "task file": lambda: {
             "env": wb.ToolEnv([], max_turns=1),

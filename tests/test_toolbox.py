@@ -205,6 +205,7 @@ def test_coevolve_trains_on_new_tasks_that_were_solved(train):
     evolved = [group for group in run.rollouts() if "~" in group.task.id]
     assert len(evolved) == 2 and all("book" in group.episodes[0].turns[0].observation for group in evolved)
     assert last(run, "evolved/pool") < run.metrics["evolved/flagged"].sum()
+    assert run.settings["curriculum"]["world"]["class"] == "World"  # as earlier releases recorded it
 
 
 def distance(student, teacher, env):
