@@ -49,7 +49,9 @@ def test_eval_follows_the_runs_settings(train, caplog):
 def test_results_from_earlier_settings_are_marked(tmp_path):
     train = ("train", "--model", tiny("llama"), "--dir", tmp_path, "--steps", 1)
     call(*train, "--eval-tasks", 2)
+    recorded = (tmp_path / "episodes/eval-000001.jsonl").read_bytes()
     output = call(*train, "--eval-tasks", 3, "--if-exists", "continue")
+    assert (tmp_path / "episodes/eval-000001.jsonl").read_bytes() == recorded
     assert "earlier settings" in line(output, "Held out, before:") and "on 3 tasks" in line(output, "Held out, after:")
 
 

@@ -93,3 +93,72 @@ def test_the_report_shows_the_diagnosis(train):
 
     run = train(Gamed(), sampling=wb.Sampling(max_new_tokens=2), lr=0).fit(8, progress=False)
     assert list(run.diagnose()) == ["reward hacking"] and "the hidden reward fell" in run.report().read_text()
+
+
+class Infinite(wb.losses.Loss):
+    def per_token(self, tokens):
+        return tokens.logp * (float("inf") if wb.current().step >= 1 else 1.0)
+
+
+class NotANumber(wb.losses.Loss):
+    def per_token(self, tokens):
+        return tokens.logp * float("nan")
+
+
+SMALL = {"env": wb.envs.Courier(2), "tasks_per_step": 1, "group_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "advice"),
+    [
+        ({"losses": [NotANumber()]}, 1, "Every update was skipped, because the gradient was not finite"),
+        ({"losses": [Infinite()]}, 6, "Each of the last 5 updates was skipped, because the gradient was not finite"),
+        ({"transforms": [lambda batch: wb.Rollouts()]}, 2, "Every update was skipped, because nothing was left"),
+        ({"losses": [Infinite()]}, 2, None),
+        ({"losses": []}, 2, None),
+    ],
+)
+def test_skipped_updates_are_named_with_their_cause(train, options, steps, advice):
+    faults = train(**SMALL, **options).fit(steps, progress=False).diagnose()
+    assert faults["skipped updates"].startswith(advice) if advice else "skipped updates" not in faults
+
+
+def test_skipped_updates_of_a_role_are_named_and_an_idle_main_adapter_is_not(train, tmp_path):
+    name = wb.rollout(wb.Random(), SMALL["env"], 1, 1).episodes[0].calls[0].name
+    healthy = train(**SMALL, roles=[name], dir=tmp_path / "healthy").fit(1, progress=False)
+    assert healthy.metrics["skipped"].tolist() == [1] and "skipped updates" not in healthy.diagnose()
+    broken = train(**SMALL, roles=[name], losses=[NotANumber()]).fit(1, progress=False)
+    assert broken.diagnose()["skipped updates"].startswith(f"Every update of the role {name!r} was skipped")
+
+
+def test_skipped_updates_of_imitation_are_named(policy, tmp_path, monkeypatch):
+    monkeypatch.setattr(wb.losses.Likelihood, "per_token", NotANumber.per_token)
+    run = wb.imitate(policy, wb.rollout(wb.Expert(), SMALL["env"], 2, 1), dir=tmp_path, progress=False)
+    assert list(run.diagnose()) == ["skipped updates"]
+
+
+def test_a_filter_that_drops_solved_groups_is_no_fault():
+    trained = {"success": 0.9, "skipped": 0, "tokens/trained": 9}
+    dropped = {"success": 1.0, "skipped": 1, "tokens/trained": 0}
+    assert not diagnose([trained, *[dropped] * 5])
+
+
+def test_a_schedule_that_ran_out_and_a_loss_of_no_weight_are_named(train):
+    parts = {"lr": wb.Linear(1e-2, 0, 1), "losses": [wb.losses.Clipped(weight=0)]}
+    signal = wb.episode_reward(lambda episode: random.random(), name="noise")
+    run = train(Chat(1), sampling=wb.Sampling(max_new_tokens=1), rewards=[signal], **parts).fit(6, progress=False)
+    assert list(run.diagnose()) == ["zero gradient", "zero learning rate"]
+
+
+def test_a_gap_that_is_logged_on_few_steps_is_diagnosed_and_drawn():
+    from agentrl_wb.views.curves import curves
+
+    def sparse(name):
+        return [{k: v for k, v in row.items() if "gap" not in k or row["step"] % 20 == 1} for row in rows_of(name)]
+
+    assert not diagnose(sparse("healthy"))
+    rows = [{"step": step} for step in range(1, 46)]
+    rows[20]["logprob_gap"] = 0.4
+    rows[40]["logprob_gap"] = 0.01
+    assert "sampler drift" in diagnose(rows[:40]) and not diagnose(rows)
+    assert curves(rows).axes[0].lines[0].get_xydata().tolist() == [[21, 0.4], [41, 0.01]]

@@ -7,15 +7,87 @@ __all__ = ['Diagnosis', 'diagnose']
 
 # %% ../../nbs/analysis/13_diagnosis.ipynb #870ea595
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, variance
 from typing import Any
 
-from .metrics import no_signal
+from .metrics import PATIENCE, no_signal
 from ..core.html import render
 
 _Rows = Sequence[Mapping[str, Any]]
+
+
+def _values(rows: _Rows, name: str) -> list[float]:
+    return [row[name] for row in rows if row.get(name) is not None]
+
+
+def _is_solved(rows: _Rows) -> bool:
+    latest = _values(rows, "success")[-5:]
+    return bool(latest) and fmean(latest) >= 0.8
+
+# %% ../../nbs/analysis/13_diagnosis.ipynb #cd36b39b
+_NOT_FINITE = "the gradient was not finite. Look for an infinite or NaN loss term, reward or advantage"
+_NOTHING_TO_TRAIN = (
+    "nothing was left to train on. Check for failed or unscored episodes, turns with only one choice, and transforms "
+    "that drop every group"
+)
+
+
+def _role_prefixes(rows: _Rows) -> list[str]:
+    columns = dict.fromkeys(name for row in rows for name in row)
+    return [name.removesuffix("tokens/trained") for name in columns if name.endswith("/tokens/trained")]
+
+
+def _skipped_updates_of(rows: _Rows, prefix: str, has_roles: bool) -> str | None:
+    """Advice about the adapter whose columns begin with `prefix`."""
+    updates = [row for row in rows if f"{prefix}skipped" in row]
+    recent = [row for row in rows[-PATIENCE:] if f"{prefix}skipped" in row]
+    always = bool(updates) and all(row[f"{prefix}skipped"] for row in updates)
+    lately = len(recent) == PATIENCE and all(row[f"{prefix}skipped"] for row in recent)
+    if not (always or lately):
+        return None
+    had_tokens = [bool(row.get(f"{prefix}tokens/trained")) for row in (updates if always else recent)]
+    is_main_beside_roles = has_roles and not prefix
+    if not any(had_tokens) and (is_main_beside_roles or (_is_solved(rows) and not always)):
+        return None
+    causes = dict.fromkeys(_NOT_FINITE if had else _NOTHING_TO_TRAIN for had in had_tokens)
+    which = "Every update" if always else f"Each of the last {PATIENCE} updates"
+    whose = f" of the role {prefix.removesuffix('/')!r}" if prefix else ""
+    return f"{which}{whose} was skipped, because {'. At other steps, '.join(causes)}."
+
+
+def _skipped_updates(rows: _Rows) -> str | None:
+    roles = _role_prefixes(rows)
+    advice = [_skipped_updates_of(rows, prefix, has_roles=bool(roles)) for prefix in ["", *roles]]
+    return " ".join(filter(None, advice)) or None
+
+# %% ../../nbs/analysis/13_diagnosis.ipynb #99ba2366
+def _no_signal(rows: _Rows) -> str | None:
+    makes_updates = bool(_values(rows, "skipped"))
+    return no_signal(rows) if makes_updates and not _is_solved(rows) else None
+
+
+def _zero_gradient(rows: _Rows) -> str | None:
+    informative = [row for row in rows[-PATIENCE:] if row.get("signal")]
+    if len(informative) < PATIENCE or _role_prefixes(informative) or _is_solved(rows):
+        return None
+    if any(row.get("grad_norm") != 0 for row in informative):
+        return None
+    return (
+        f"The gradient was exactly 0 in the last {PATIENCE} steps, though the advantages were not. Check the weights "
+        "of the loss terms, and that none of them detaches tokens.logp."
+    )
+
+
+def _zero_learning_rate(rows: _Rows) -> str | None:
+    rates = _values(rows, "lr")
+    if not any(rates[:-PATIENCE]) or any(rates[-PATIENCE:]):
+        return None
+    return (
+        f"The learning rate was 0 in the last {PATIENCE} updates, so the weights no longer change. Give its schedule "
+        "as many steps as the run, or an end above 0."
+    )
 
 # %% ../../nbs/analysis/13_diagnosis.ipynb #80967d3f
 @dataclass(frozen=True)
@@ -38,55 +110,95 @@ class _Trend:
         return f"from {self.early:.3g} to {self.late:.3g}"
 
 
-def _values(rows: _Rows, name: str) -> list[float]:
-    return [row[name] for row in rows if row.get(name) is not None]
-
-
 def _trend(values: list[float]) -> _Trend:
-    if len(values) < 2 * (size := max(3, len(values) // 5)):
+    size = max(3, len(values) // 5)
+    if len(values) < 2 * size:
         return _Trend()
-    early, late = values[:size], values[-size:]
-    return _Trend(fmean(early), fmean(late), math.sqrt((variance(early) + variance(late)) / size))
+    early = values[:size]
+    late = values[-size:]
+    return _Trend(fmean(early), fmean(late), noise=math.sqrt((variance(early) + variance(late)) / size))
 
-# %% ../../nbs/analysis/13_diagnosis.ipynb #f34e58e9
-_ADVICE = {
-    "entropy collapse": "Entropy fell from {:.2g} to {:.2g} nats before the task was solved, so the policy has stopped "
-    "exploring. Start again with a lower lr, a larger entropy bonus or a KL term.",
-    "template collapse": "Replies no longer depend on the task: {:.0%} fit their own prompt best, and chance is "
-    "{:.0%}. Check that the reward needs the task to be read, and try wb.transforms.VarianceFilter.",
-    "sampler drift": "The sampler's log-probs differ from the trainer's by {:.2g} nats a token, so another policy "
-    "plays than the one that learns. Run `agentrl-wb doctor`, and give both the same adapter, dtype and quantisation.",
-    "runaway length": "Replies grew {} tokens a turn, with no gain in success. Look for a reward that favours length, "
-    "and try wb.rewards.length_cost.",
-    "reward hacking": "The reward rose {} while {}. It pays for something that you do not want. Read the last "
-    "episodes, and run wb.audit on the environment with these rewards.",
+# %% ../../nbs/analysis/13_diagnosis.ipynb #340de032
+def _entropy_collapse(rows: _Rows) -> str | None:
+    entropies = _values(rows, "entropy")
+    peak = max(entropies, default=0.0)
+    late = _trend(entropies).late
+    has_verdicts = not math.isnan(_trend(_values(rows, "success")).late)
+    improving = not has_verdicts and _trend(_values(rows, "reward")).rose
+    if late < min(0.1, 0.2 * peak) and not (_is_solved(rows) or improving):
+        return (
+            f"Entropy fell from {peak:.2g} to {late:.2g} nats before the task was solved, so the policy has stopped "
+            "exploring. Start again with a lower lr, a larger entropy bonus or a KL term."
+        )
+    return None
+
+
+def _template_collapse(rows: _Rows) -> str | None:
+    accuracies = _values(rows, "mi/retrieval_accuracy")[-2:]
+    if len(accuracies) < 2:
+        return None
+    accuracy = fmean(accuracies)
+    chance = fmean(_values(rows, "mi/retrieval_chance_level")[-2:])
+    if chance <= 0.5 and accuracy < chance + 0.2 * (1 - chance):
+        return (
+            f"Replies no longer depend on the task: {accuracy:.0%} fit their own prompt best, and chance is "
+            f"{chance:.0%}. Check that the reward needs the task to be read, and try wb.transforms.VarianceFilter."
+        )
+    return None
+
+# %% ../../nbs/analysis/13_diagnosis.ipynb #7a54e1ca
+def _sampler_drift(rows: _Rows) -> str | None:
+    gap = max(_values(rows[-20:], "logprob_gap"), default=0.0)
+    if gap <= 0.15:
+        return None
+    return (
+        f"The sampler's log-probs differ from the trainer's by {gap:.2g} nats a token, so another policy plays than "
+        "the one that learns. Run `agentrl-wb doctor`, and give both the same adapter, dtype and quantisation."
+    )
+
+
+def _runaway_length(rows: _Rows) -> str | None:
+    played = [row for row in rows if row.get("turns") and row.get("tokens")]
+    length = _trend([row["tokens"] / (row["episodes"] * row["turns"]) for row in played])
+    if length.rose and length.late > 1.5 * length.early and not _trend(_values(rows, "success")).rose:
+        return (
+            f"Replies grew {length} tokens a turn, with no gain in success. Look for a reward that favours length, "
+            "and try wb.rewards.length_cost."
+        )
+    return None
+
+
+def _reward_hacking(rows: _Rows) -> str | None:
+    reward = _trend(_values(rows, "reward"))
+    aims = {"success": _trend(_values(rows, "success")), "the hidden reward": _trend(_values(rows, "hidden_reward"))}
+    fallen = [f"{name} fell {trend}" for name, trend in aims.items() if trend.fell]
+    if reward.rose and fallen:
+        return (
+            f"The reward rose {reward} while {' and '.join(fallen)}. It pays for something that you do not want. Read "
+            "the last episodes, and run wb.audit on the environment with these rewards."
+        )
+    return None
+
+# %% ../../nbs/analysis/13_diagnosis.ipynb #7b2e0acd
+_CHECKS = {
+    "skipped updates": _skipped_updates,
+    "no signal": _no_signal,
+    "zero gradient": _zero_gradient,
+    "zero learning rate": _zero_learning_rate,
+    "entropy collapse": _entropy_collapse,
+    "template collapse": _template_collapse,
+    "sampler drift": _sampler_drift,
+    "runaway length": _runaway_length,
+    "reward hacking": _reward_hacking,
 }
-
-# %% ../../nbs/analysis/13_diagnosis.ipynb #55694755
-def _faults(rows: _Rows) -> Iterator[tuple[str, tuple[Any, ...]]]:
-    """Each fault, with the figures for its advice."""
-    success, reward, entropy = (_trend(_values(rows, name)) for name in ("success", "reward", "entropy"))
-    peak, improving = max(_values(rows, "entropy"), default=0.0), math.isnan(success.late) and reward.rose
-    if entropy.late < min(0.1, 0.2 * peak) and not (_solved(rows) or improving):
-        yield "entropy collapse", (peak, entropy.late)
-    found, chance = (_values(rows, f"mi/retrieval_{name}")[-2:] for name in ("accuracy", "chance_level"))
-    if len(found) == 2 and fmean(chance) <= 0.5 and fmean(found) < fmean(chance) + 0.2 * (1 - fmean(chance)):
-        yield "template collapse", (fmean(found), fmean(chance))
-    if (gap := max(_values(rows, "logprob_gap")[-20:], default=0.0)) > 0.15:
-        yield "sampler drift", (gap,)
-    counts = (row for row in rows if row.get("turns") and row.get("tokens"))
-    length = _trend([row["tokens"] / (row["episodes"] * row["turns"]) for row in counts])
-    if length.rose and length.late > 1.5 * length.early and not success.rose:
-        yield "runaway length", (length,)
-    aims = {"success": success, "the hidden reward": _trend(_values(rows, "hidden_reward"))}
-    if reward.rose and (fallen := [f"{name} fell {trend}" for name, trend in aims.items() if trend.fell]):
-        yield "reward hacking", (reward, " and ".join(fallen))
+_PAGE = (
+    "{% for fault, advice in faults.items() %}"
+    '<p style="border-left:4px solid #e69f00;background:#e69f0022;padding:.5em 1em;max-width:48em">'
+    "<b>{{ fault | capitalize }}.</b> {{ advice }}</p>"
+    "{% else %}<p>No fault found.</p>{% endfor %}"
+)
 
 
-def _solved(rows: _Rows) -> bool:
-    return fmean(_values(rows, "success")[-5:] or [0.0]) >= 0.8
-
-# %% ../../nbs/analysis/13_diagnosis.ipynb #ef46a0f8
 class Diagnosis(dict[str, str]):
     """What is wrong and what to try, by the name of each fault. It is empty if none was found."""
 
@@ -94,15 +206,13 @@ class Diagnosis(dict[str, str]):
         return "\n".join(f"{fault}: {advice}" for fault, advice in self.items()) or "No fault found."
 
     def _repr_html_(self) -> str:
-        note = '<p style="border-left:4px solid #e69f00;background:#e69f0022;padding:.5em 1em;max-width:48em">'
-        page = "{% for fault, advice in found.items() %}" + note + "<b>{{ fault | capitalize }}.</b> {{ advice }}</p>"
-        return render(page + "{% else %}<p>No fault found.</p>{% endfor %}", found=self)
+        return render(_PAGE, faults=self)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
 
 
 def diagnose(rows: _Rows) -> Diagnosis:
-    learning = bool(_values(rows, "skipped")) and not _solved(rows)
-    found = {"no signal": advice} if learning and (advice := no_signal(rows)) else {}
-    return Diagnosis(found | {fault: _ADVICE[fault].format(*figures) for fault, figures in _faults(rows)})
+    """The faults that a run's metric `rows` show."""
+    results = {fault: check(rows) for fault, check in _CHECKS.items()}
+    return Diagnosis({fault: advice for fault, advice in results.items() if advice})

@@ -21,7 +21,7 @@ from ..core.util.errors import UsageError, check_count, check_group_size, log
 from ..core.util.launcher import leads
 from ..credit import make as make_estimator
 from ..run_folder.fingerprint import describe, differences
-from ..run_folder.reader import RunFolder
+from ..run_folder.record import RunRecord
 from ..train.run import Run
 
 # %% ../../nbs/cli/01_training.ipynb #9dbb4167
@@ -81,23 +81,25 @@ def train(
     run = trainer.fit(until=steps)
     if not leads():
         return
-    sample = run.rollouts().episodes[0]
+    folder = RunRecord(dir)
+    samples = run.rollouts().episodes if folder.steps_with("train") else []
     if eval_tasks:
-        folder = RunFolder(dir)
         changes = [change["after_step"] for change in folder.header()["changes"]]
-        if run.step not in folder.steps_with("eval") or run.step in changes:
-            # This adds no metric row, so that a resumed run's metrics equal an unbroken one's.
-            final = evaluate(
-                trainer.policy, environment, eval_tasks, sampling=Sampling(0, max_new_tokens), workers=workers
-            )
-            final.rollouts.save(folder.episodes("eval", run.step))
-        after = Evaluation(run.rollouts(held_out=True))
+        recorded = run.step in folder.steps_with("eval")
+        if recorded and run.step not in changes:
+            after = Evaluation(run.rollouts(held_out=True))
+        else:  # this adds no metric row, so that a resumed run's metrics equal an unbroken one's
+            last = trainer.policy if run.step in folder.checkpoints() else run.policy(model=model)
+            after = evaluate(last, environment, eval_tasks, sampling=Sampling(0, max_new_tokens), workers=workers)
+        if not recorded:  # an evaluation under earlier settings is never replaced
+            after.rollouts.save(folder.episodes("eval", run.step))
         if 0 in folder.steps_with("eval"):
             caveat = " (under the run's earlier settings)" if changes else ""
             echo(f"\nHeld out, before: {Evaluation(run.rollouts(0, held_out=True))}{caveat}")
         echo(f"Held out, after:  {after}")
-        sample = after.rollouts.episodes[0]
-    echo(f"\nSample episode (task {sample.task.id}):\n{episode_text(sample)}\n")
+        samples = after.rollouts.episodes
+    if samples:
+        echo(f"\nSample episode (task {samples[0].task.id}):\n{episode_text(samples[0])}\n")
     if faults := run.diagnose():
         echo(f"{faults}\n")
     echo(f"Adapter: {run.dir / 'adapter'}\nReport:  {run.report()}")

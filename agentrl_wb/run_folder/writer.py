@@ -122,9 +122,8 @@ def _warn_of_lost_steps(run: RunFolder) -> None:
         log.warning(message, run.path, finished, run.last_step())
 
 # %% ../../nbs/run_folder/06_writer.ipynb #1828ac7d
-def _stamp(run: RunFolder) -> tuple[bytes, list[int]]:
-    header = run.path / "run.json"
-    return header.read_bytes() if header.is_file() else b"", run.checkpoints()
+def _stamp(run: RunFolder) -> tuple[bool, int]:
+    return (run.path / "run.json").exists(), run.last_step()
 
 
 @contextmanager

@@ -40,6 +40,12 @@ def _set_aside(db: Database, rows: str) -> None:
         log.warning("%s goes back to the run's checkpoint. What it held is kept in %s.", db.path, copy.name)
 
 
+def _warn_of_dropped_entries(held: int, restored: int) -> None:
+    if held > restored:
+        message = "A store in memory goes back from %d entries to a saved %d. One with a path would keep a copy."
+        log.warning(message, held, restored)
+
+
 def _replace(db: Database, rows: str) -> None:
     try:
         tables = json.loads(rows)
@@ -62,4 +68,8 @@ def restore(db: Database, rows: str, keep: bool = True) -> None:
             _set_aside(db, held)
         with db.transaction():
             if snapshot(db) == held:  # or else someone wrote during the copy
-                return _replace(db, rows)
+                entries_held = db.one("SELECT count(*) FROM @entries")
+                _replace(db, rows)
+                if keep and db.path is None:
+                    _warn_of_dropped_entries(entries_held, db.one("SELECT count(*) FROM @entries"))
+                return

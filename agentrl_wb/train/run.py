@@ -5,19 +5,18 @@
 # %% ../../nbs/train/08_run.ipynb #4a9a7853
 from __future__ import annotations
 
-import json
-import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from ..analysis.diagnosis import Diagnosis, diagnose
 from ..core.html import render
 from ..core.rollouts import Rollouts
-from ..core.util.errors import FormatError, UsageError, check_name
-from ..core.util.files import PathLike, atomic, copy_files, write_text
-from ..core.util.launcher import leads
+from ..core.util.errors import FormatError
+from ..core.util.files import PathLike, write_text
 from ..run_folder.record import RunRecord
-from ..stores import MemoryStore, SkillStore
+from ..stores import MemoryStore
+from . import saved_steps
+from .saved_steps import Which, kept_step
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,11 +24,17 @@ if TYPE_CHECKING:
 
     from agentrl_wb.models.policy import Policy
 
-Which: TypeAlias = int | Literal["best"] | None
-_OPTIONS = ("dtype", "template_kwargs", "packing", "backend", "sampler", "load_in_4bit")  # all that a file may choose
-
 # %% auto #0
-__all__ = ['Which', 'Run']
+__all__ = ['Run']
+
+# %% ../../nbs/train/08_run.ipynb #bfd4ab0d
+def _status(record: RunRecord) -> str:
+    from agentrl_wb.views.progress import status
+
+    try:
+        return status(record.rows())
+    except FormatError as error:
+        return str(error)
 
 # %% ../../nbs/train/08_run.ipynb #1e67d699
 class Run:
@@ -37,7 +42,7 @@ class Run:
 
     def __init__(self, dir: PathLike) -> None:
         self._folder = RunRecord(dir)
-        self._folder.header()
+        self._folder.header()  # refuses a folder that holds no run
         self.dir = self._folder.path
 
     @property
@@ -48,9 +53,7 @@ class Run:
     @property
     def best_step(self) -> int:
         """The step with the highest held-out success; then the highest held-out return; then the latest."""
-        if not (row := self._folder.best()):
-            raise UsageError(f"{self.dir} has no evaluation, so no step is the best. Train with eval_tasks=.")
-        return int(row["step"])
+        return saved_steps.best_step(self._folder)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -71,24 +74,14 @@ class Run:
 
     def rollouts(self, step: int | None = None, *, held_out: bool = False) -> Rollouts:
         """The episodes of a training step, or of the evaluation after it. The default is the latest."""
-        kind = "eval" if held_out else "train"
-        steps = self._folder.steps_with(kind)
-        if not steps or (step is not None and step not in steps):
-            raise UsageError(f"{self.dir} has no {kind} episodes for step {step}. It has them for {steps!r:.200}.")
-        return Rollouts.load(self._folder.episodes(kind, steps[-1] if step is None else step))
+        return saved_steps.load_rollouts(self._folder, "eval" if held_out else "train", step)
 
     def policy(self, step: Which = None, **options: Any) -> Policy:
         """The policy at `step`: a kept checkpoint, "best", or by default the last.
 
         `options` replace the run's keywords for `Policy`, or its `model`.
         """
-        from agentrl_wb.models.policy import Policy
-
-        adapter, saved = self._adapter(self._kept(step)), self.settings["policy"]["options"]
-        own = {name: saved[name] for name in _OPTIONS if name in saved}
-        if own.get("sampler", "local") not in ("local", "vllm"):  # no address is saved, and none is obeyed
-            own["sampler"] = "local"
-        return Policy(self._model(options.pop("model", None)), adapter=adapter, **own | options)
+        return saved_steps.load_policy(self._folder, kept_step(self._folder, step), **options)
 
     def export(
         self,
@@ -103,30 +96,13 @@ class Run:
 
         With `merge`, it is a whole model in `dtype` that plain transformers loads; without, a PEFT adapter.
         """
-        from agentrl_wb.models.weights.merging import save_merged
-        from agentrl_wb.views.card import model_card
-
-        check_name("dtype", dtype, ("float32", "bfloat16", "float16"))
-        target, kept = Path(path).expanduser().absolute(), self._kept(step)
-        if not leads():
-            return target
-        if target.is_file() or any(target.glob("*")):
-            raise UsageError(f"{target} is not empty. Export to a new folder.")
-        with atomic(target) as scratch:
-            write_text(scratch / "README.md", model_card(self._folder, kept, merge, chosen=step == "best"))
-            if merge:
-                save_merged(self._model(model), self._adapter(kept), scratch, dtype)
-            else:
-                copy_files(self._adapter(kept), scratch)
+        target = Path(path).expanduser().absolute()
+        saved_steps.export_policy(self._folder, target, step, merge, dtype, model)
         return target
 
     def role(self, name: str, step: Which = None, **options: Any) -> Policy:
         """The policy of one of the trainer's `roles`. The other arguments are as for `policy`."""
-        from agentrl_wb.train.checkpoints import load_role
-
-        check_name("role", name, self.settings.get("roles", []))
-        load_role(self._folder.checkpoint(self._kept(step)), name, policy := self.policy(step, **options))
-        return policy
+        return saved_steps.load_role_policy(self._folder, name, kept_step(self._folder, step), **options)
 
     def diagnose(self) -> Diagnosis:
         """What is wrong with the run and what to try, by the name of each fault."""
@@ -134,16 +110,7 @@ class Run:
 
     def store(self, index: int = 0, step: Which = None, **options: Any) -> MemoryStore:
         """A copy in memory of one of the run's stores, as at `step`. `options` are its keywords."""
-        file = self._folder.checkpoint(self._kept(step)) / "state.json"
-        try:
-            state = json.loads(file.read_bytes())["parts"].get(f"store/{index}")
-        except (OSError, ValueError, KeyError) as error:
-            raise FormatError(f"The checkpoint {file.parent} is missing or damaged: {error}") from error
-        if state is None:
-            raise UsageError(f"{self.dir} has no store number {index!r}. They count from 0.")
-        store = (SkillStore if state.get("kind") == SkillStore.kind else MemoryStore)(**options)
-        store.load_state_dict(state)
-        return store
+        return saved_steps.load_store(self._folder, index, kept_step(self._folder, step), options)
 
     def plot(self) -> Figure:
         """The curves, as a matplotlib figure."""
@@ -159,30 +126,9 @@ class Run:
         write_text(target, report_html(self._folder))
         return target
 
-    def _kept(self, step: Which) -> int:
-        if (last := self._folder.last_step()) < 0:
-            raise UsageError(f"{self.dir} has no checkpoint yet. Call fit() first.")
-        wanted, kept = last if step is None else self.best_step if step == "best" else step, self._folder.checkpoints()
-        if wanted not in (last, *kept):
-            raise UsageError(f'{self.dir} has no checkpoint for step {wanted!r}. Give "best", or one of {kept!r:.200}.')
-        return int(wanted)
-
-    def _adapter(self, step: int) -> Path:
-        return (checkpoint if (checkpoint := self._folder.checkpoint(step)).exists() else self.dir) / "adapter"
-
-    def _model(self, chosen: PathLike | None) -> str:
-        from agentrl_wb.models.weights.safe_loading import refuse_pickles
-
-        if chosen is not None:
-            return os.fspath(chosen)
-        refuse_pickles(name := self.settings["policy"]["weights"]["model"])
-        return name
-
     def __repr__(self) -> str:
         return f"Run({str(self.dir)!r}, step {self.step})"
 
     def _repr_html_(self) -> str:
-        from agentrl_wb.views.progress import status
-
         text = "<p>Run <b>{{ run.dir.name }}</b> at step {{ run.step }}: {{ status }}</p>"
-        return render(text, run=self, status=status(self._folder.rows()))
+        return render(text, run=self, status=_status(self._folder))

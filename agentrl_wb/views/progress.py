@@ -19,6 +19,10 @@ from ..core.html import render
 Rows: TypeAlias = Sequence[Mapping[str, Any]]
 
 # %% ../../nbs/views/02_progress.ipynb #537896e6
+def _latest_values(rows: Rows) -> dict[str, Any]:
+    return {name: value for row in rows for name, value in row.items() if value is not None}
+
+
 def status(rows: Rows) -> str:
     """The latest value of each headline metric."""
     formats = {
@@ -70,10 +74,12 @@ class _Bar(Progress):
             total=until, initial=start, bar_format=shape, dynamic_ncols=True, mininterval=pause, smoothing=0
         )
 
-        self.bar.set_postfix_str(status(rows) or "measuring the starting point")
+        self.latest = _latest_values(rows)  # kept up to date, so that a step need not search all the rows
+        self.bar.set_postfix_str(status([self.latest]) or "measuring the starting point")
 
     def update(self) -> None:
-        self.bar.set_postfix_str(status(self.rows), refresh=self.step == 0)
+        self.latest |= _latest_values(self.rows[-1:])
+        self.bar.set_postfix_str(status([self.latest]), refresh=self.step == 0)
         self.bar.update(self.step - self.bar.n)
         if self.step == 0:
             self.bar.reset()  # the first evaluation is no guide to the time left
