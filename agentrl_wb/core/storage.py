@@ -19,6 +19,7 @@ from .records import Call, Episode, Group, Task, Turn
 from .util.errors import FormatError, check_name
 from .util.files import PathLike, check_format, write_text
 from .util.garbage import collection_paused, untrack
+from .util.interrupts import interruptible
 from .util.plain import from_plain, to_plain
 
 _FORMAT = "agentrl_wb.rollouts"
@@ -94,6 +95,7 @@ def json_lines(path: PathLike) -> list[tuple[int, str]]:
 
 
 @collection_paused()
+@interruptible()
 def load_groups(path: PathLike) -> list[Group]:
     """Read a rollouts file. Damage is reported with its line number."""
 

@@ -18,7 +18,7 @@ from ..core.env import Env
 from ..core.util.errors import UsageError, check_name
 from ..models.policy import Policy
 from ..stores.finding import stores_in
-from ..train.checkpoints import stateful, unchanged
+from ..train.parts import stateful, unchanged
 from ..train.trainer import Trainer
 
 # %% ../../nbs/experiments/05_arms.ipynb #95b8abf1

@@ -23,6 +23,7 @@ from ..core.rollouts import Rollouts
 from ..core.sampler import Answer, Listing, Request, Sampler
 from ..core.util.errors import UsageError, check_count, check_name
 from ..core.util.files import PathLike, copy_files
+from ..core.util.interrupts import interruptible
 from .chat.codec import Codec
 from .engine import BoundModel
 from .fused_cpu.activations import ActivationCache
@@ -87,6 +88,7 @@ class Policy(Sampler):
     unsloth there uses `gradient_checkpointing` by default.
     """
 
+    @interruptible()
     def __init__(
         self,
         model: PathLike,
@@ -188,6 +190,7 @@ class Policy(Sampler):
         """What a run records about this policy."""
         return _settings(self)
 
+    @interruptible()
     def trainable(self, seed: int = 0) -> "Policy":
         """A policy on the same base with an adapter of its own: a copy of this one's, or a new one from `seed`."""
         weights = None if self.model is self.base.model else adapters.get_weights(self.model)
@@ -245,6 +248,7 @@ class Policy(Sampler):
         by_call = iter(_logprobs(self, calls))
         return [[_by_turn(episode, by_call) for episode in group.episodes] for group in rollouts]
 
+    @interruptible()
     def save(self, path: PathLike) -> None:
         """Write the adapter as a plain PEFT folder. With no adapter, it writes one that changes nothing."""
         adapted = self.trainable() if self.model is self.base.model else self

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..core.util.errors import UsageError, log
+from ..core.util.interrupts import interruptible
 from .engine import BoundModel, Engine, FusedCpuEngine, LocalEngine, ServedEngine
 from .fused_cpu.cache import FusedCache, fused_passes
 from .fused_cpu.projections import join_weights
@@ -129,7 +130,8 @@ class EngineSupport:
 def _measured(gap_of: Callable[[_Probe], float], probe: _Probe) -> tuple[float, str]:
     """The gap of a path, and the name of the error if the model raised one."""
     try:
-        return gap_of(probe), ""
+        with interruptible():
+            return gap_of(probe), ""
     except Exception as error:  # a model may refuse a mask or a cache in any way
         return math.inf, type(error).__name__
 

@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing
 from typing import Any, TypeAlias
 
 from ..core.sampler import Answer, Sampler
+from ..core.util.interrupts import interruptible
 from .episode import Playing
 
 _Live: TypeAlias = dict[Playing, Any]  # what each episode waits for: a `Request`, or None for its worker
@@ -32,6 +33,7 @@ def _by_model(live: _Live, default: Sampler) -> dict[Sampler, list[Playing]]:
     return batches
 
 # %% ../../nbs/sampling/05_batching.ipynb #973d4627
+@interruptible()
 def drive(episodes: Iterable[Playing], sampler: Sampler, batch_size: int) -> None:
     """Run `episodes` to their ends, at most `batch_size` at a time. `sampler` answers the asks that name no model."""
     waiting = deque(episodes)

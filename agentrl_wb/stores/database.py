@@ -15,6 +15,7 @@ from typing import Any
 
 from ..core.util.errors import FormatError, WorkbenchError
 from ..core.util.files import atomic, check_format
+from ..core.util.interrupts import interruptible
 
 FORMAT, VERSION = "agentrl_wb.store", 1
 _APPLICATION = int.from_bytes(b"ARWB")
@@ -51,6 +52,7 @@ def _unpacked(row: tuple[Any, ...]) -> tuple[Any, ...]:
 class Database:
     """The tables of one `kind` in the file `path`, or in memory. In SQL, `@` stands for their prefix."""
 
+    @interruptible()
     def __init__(self, path: Path | None, kind: str) -> None:
         self.path, self.kind, self.lock = path, kind, threading.RLock()
         self.rollbacks = 0

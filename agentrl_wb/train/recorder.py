@@ -22,6 +22,7 @@ from ..core.protocols import Stateful
 from ..core.rollouts import Rollouts
 from ..core.util.errors import UsageError, check_count, log
 from ..core.util.files import PathLike
+from ..core.util.interrupts import interruptible
 from ..core.util.seeds import derive_seed
 from ..run_folder.fingerprint import differences
 from ..run_folder.reader import RunFolder
@@ -181,7 +182,8 @@ class RunRecorder:
         began = time.perf_counter()
         record = StepRecord(step)
         seed = derive_seed(self.learners.config.seed, "global", step)
-        with seeded(seed), self._context(), within(step=max(step - 1, 0), seed=seed, metrics=record.logged):
+        context = within(step=max(step - 1, 0), seed=seed, metrics=record.logged)
+        with interruptible(), seeded(seed), self._context(), context:
             yield record
         record.finish(time.perf_counter() - began)
         self._writer.commit(record.row(), record.episodes, self._save_checkpoint)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from ..core.rollouts import Rollouts
 from ..core.util.errors import FormatError, UsageError, check_name
 from ..core.util.files import PathLike, atomic, copy_files, write_text
+from ..core.util.interrupts import interruptible
 from ..core.util.launcher import leads
 from ..run_folder.reader import RunFolder
 from ..stores import MemoryStore, SkillStore
@@ -129,6 +130,7 @@ def load_role_policy(run: RunFolder, name: str, step: int, **options: Any) -> Po
     return policy
 
 # %% ../../nbs/train/08_saved_steps.ipynb #bbb35855
+@interruptible()
 def export_policy(run: RunFolder, target: Path, step: Which, merge: bool, dtype: str, model: str | None) -> None:
     """Write the policy at `step` and its card into `target`, merged into the base model or as an adapter."""
     from agentrl_wb.models.weights.adapters import read_weights

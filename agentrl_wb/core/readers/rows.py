@@ -7,7 +7,6 @@ __all__ = ['file_rows']
 
 # %% ../../../nbs/core/readers/04_rows.ipynb #b2f395e9
 import codecs
-import io
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,13 +15,15 @@ from .csv_files import table_rows
 from .json_files import Row, json_rows
 from .text_files import check_size, decode, read_bytes
 from ..util.errors import FormatError, UsageError, extra
+from ..util.interrupts import interruptible
 
 # %% ../../../nbs/core/readers/04_rows.ipynb #ff0a2d45
 def _parquet_rows(content: bytes, path: Path) -> Iterator[Row]:
     arrow = extra("pyarrow", "data")
     parquet = extra("pyarrow.parquet", "data")
     try:
-        file = parquet.ParquetFile(io.BytesIO(content))
+        with interruptible():
+            file = parquet.ParquetFile(arrow.BufferReader(content))  # reading it calls no Python, so loses no Ctrl-C
         row_groups = map(file.metadata.row_group, range(file.num_row_groups))
         check_size(sum(group.total_byte_size for group in row_groups), path)
         size = 0

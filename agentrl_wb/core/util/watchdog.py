@@ -12,10 +12,12 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from numbers import Real
 from typing import Any, Self, TypeVar
 
 from .errors import UsageError
+from .interrupts import listening, raising_again
 
 _T = TypeVar("_T")
 
@@ -37,6 +39,8 @@ class Watchdog:
             raise UsageError(f"timeout must be a positive number of seconds or None, not {seconds!r}.")
         self.seconds = seconds or math.inf
         self._deadline = math.inf
+        self._cleanup = ExitStack()
+        self._interrupts: list[BaseException] = []
         self._finished = threading.Event()
         self._thread = threading.Thread(target=self._watch, args=(threading.get_ident(),), daemon=True)
         self._can_signal = hasattr(signal, "pthread_kill") and threading.current_thread() is threading.main_thread()
@@ -44,12 +48,14 @@ class Watchdog:
     def __enter__(self) -> Self:
         if self._can_signal:
             self._outer_handler = signal.signal(signal.SIGVTALRM, self._handle_signal)
+        self._interrupts = self._cleanup.enter_context(listening())
         self._thread.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._finished.set()
         self._thread.join()
+        self._cleanup.close()
         if self._can_signal:
             signal.signal(signal.SIGVTALRM, self._outer_handler)
 
@@ -57,7 +63,8 @@ class Watchdog:
         """The result of `function(*args)`, unless it takes too long and `Timeout` is raised inside it."""
         try:
             self._deadline = time.monotonic() + self.seconds
-            return function(*args)
+            with raising_again(self._interrupts):
+                return function(*args)
         except Timeout as error:
             error.args = error.args or (f"no answer within {self.seconds:g} seconds",)
             raise
