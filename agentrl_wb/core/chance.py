@@ -64,7 +64,7 @@ class Dice:
 def _is_distribution(odds: object) -> bool:
     if not isinstance(odds, Mapping):
         return False
-    if not all(isinstance(value, Real) and value >= 0 for value in odds.values()):
+    if not all(isinstance(value, Real) and float(value) >= 0 for value in odds.values()):
         return False
     return math.isclose(sum(odds.values()), 1, abs_tol=1e-6)
 

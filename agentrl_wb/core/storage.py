@@ -13,7 +13,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from .prefixes import PrefixReader, PrefixWriter, shared_length  # noqa: F401
+from .prefixes import PrefixReader, PrefixWriter
 from .readers.text_files import read_text
 from .records import Call, Episode, Group, Task, Turn
 from .util.errors import FormatError, check_name

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ...core.storage import shared_length
+from ...core.prefixes import shared_length
 
 # %% ../../../nbs/models/local/00_tree.ipynb #356eb970
 class TokenTree:
