@@ -197,7 +197,7 @@ class ServedEngine(Engine):
 
         def finish(drafts: list[Draft]) -> list[Call]:
             generate_with(drafts, complete)
-            calls = [finished.call(self.bound.base.name, version) for finished in drafts]
+            calls = [finished.call(self.bound.base.name, version, with_entropies=False) for finished in drafts]
             self._replace_logprobs([call for call in calls if self.vllm.misreports(call)])
             return calls
 

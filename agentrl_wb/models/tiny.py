@@ -16,6 +16,19 @@ import torch
 from .weights.loading import hidden_progress
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SETTINGS = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 1024,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "sliding_window": 16,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
 
 # %% ../../nbs/models/04_tiny.ipynb #a052c89e
 def tiny_model(architecture: str = "llama", **settings: Any) -> str:
@@ -24,14 +37,13 @@ def tiny_model(architecture: str = "llama", **settings: Any) -> str:
 
     defaults = transformers.AutoConfig.for_model(architecture)
     tokenizer = transformers.AutoTokenizer.from_pretrained(_TOKENIZER)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "max_position_embeddings": 1024}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 16}
-    sizes |= {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
-    used = {name: size for name, size in sizes.items() if getattr(defaults, name, None) is not None}
-    config = transformers.AutoConfig.for_model(architecture, **{"initializer_range": 0.2} | used | settings)
+    tiny = _SETTINGS | {"vocab_size": len(tokenizer)}
+    applicable = {name: value for name, value in tiny.items() if getattr(defaults, name, None) is not None}
+    config = transformers.AutoConfig.for_model(architecture, **{"initializer_range": 0.2} | applicable | settings)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config)
+
     folder = tempfile.mkdtemp(prefix=f"tiny-{architecture}-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     with hidden_progress(True):

@@ -7,6 +7,7 @@ __all__ = ['Attention']
 
 # %% ../../../nbs/models/fused_cpu/01_attention.ipynb #87dd500b
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,53 +17,94 @@ from torch.nn.functional import scaled_dot_product_attention
 _CHUNK = 36  # queries
 _COPY = 4  # copying a key costs about as much as showing it to this many queries
 
+# %% ../../../nbs/models/fused_cpu/01_attention.ipynb #ac7c4504
+@dataclass(frozen=True)
+class _Chunks:
+    """A `mask` of `[chunks, queries, keys]`, with the `rows` and `columns` that each chunk has in the whole mask."""
 
-def _chunked(visible: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mask `[chunks, queries, keys]`, with its rows and columns in `visible`. The last row is also the padding."""
-    size = math.ceil(len(visible) / count)
-    rows = np.arange(math.ceil(len(visible) / size) * size).clip(max=len(visible) - 1).reshape(-1, size)
-    seen = (chunks := visible[rows]).any(1)
-    columns = np.argsort(~seen, axis=1, kind="stable")[:, : seen.sum(1).max()]
-    return np.stack([chunk[:, kept] for chunk, kept in zip(chunks, columns, strict=True)]), rows, columns
+    mask: np.ndarray
+    rows: np.ndarray
+    columns: np.ndarray
 
-# %% ../../../nbs/models/fused_cpu/01_attention.ipynb #d7db530c
+    @property
+    def cost(self) -> int:
+        return self.mask.size + _COPY * self.columns.size
+
+
+def _chunked(visible: np.ndarray, count: int) -> _Chunks:
+    """The mask `visible` in about `count` chunks of queries."""
+    queries = len(visible)
+    size = math.ceil(queries / count)
+    padded = math.ceil(queries / size) * size
+    rows = np.arange(padded).clip(max=queries - 1).reshape(-1, size)
+
+    wide_masks = visible[rows]
+    needed = wide_masks.any(1)
+    most_needed = needed.sum(1).max()
+    columns = np.argsort(~needed, axis=1, kind="stable")[:, :most_needed]  # the needed keys come first
+    mask = np.stack([wide[:, kept] for wide, kept in zip(wide_masks, columns, strict=True)])
+    return _Chunks(mask, rows, columns)
+
+
+def _cheapest_chunks(visible: np.ndarray) -> _Chunks:
+    counts = sorted({1, math.ceil(len(visible) / _CHUNK)})
+    return min((_chunked(visible, count) for count in counts), key=lambda chunks: chunks.cost)
+
+# %% ../../../nbs/models/fused_cpu/01_attention.ipynb #ee4cb4d0
+def _head_rows(tokens: np.ndarray, kv_heads: int) -> np.ndarray:
+    """For `[chunks, tokens]`, the rows of a (token, head) table, in the order (chunk, head, token)."""
+    return (tokens[:, None] * kv_heads + np.arange(kv_heads)[:, None]).ravel()
+
+
 class Attention:
     """One pass, where `visible` says for each query which of the nodes `keys` it sees.
 
-    Queries are `[tokens, shared, sharing, width]`, as `sharing` heads use each of `shared` key heads. Keys and values
-    are `[all nodes, shared, width]`.
+    Queries are `[tokens, kv_heads, group_size, width]`. Keys and values are `[all nodes, kv_heads, width]`.
     """
 
-    def __init__(self, visible: np.ndarray, keys: np.ndarray, shared: int, sharing: int, dtype: torch.dtype) -> None:
-        options = [_chunked(visible, count) for count in sorted({1, math.ceil(len(visible) / _CHUNK)})]
-        mask, queries, columns = min(options, key=lambda option: option[0].size + _COPY * option[2].size)
-        hidden = torch.from_numpy(~mask).repeat_interleave(sharing, dim=1)[:, None]
-        self.mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, -math.inf)
-        # These pick rows of a (token, shared head) table, in the order (chunk, shared head, token).
-        rows = [(tokens[:, None] * shared + np.arange(shared)[:, None]).ravel() for tokens in (queries, keys[columns])]
-        self.queries, self.keys = map(torch.from_numpy, rows)
-        self.back = torch.from_numpy(np.unique(rows[0], return_index=True)[1])
-        self.count, self.batch = len(visible), (len(mask), shared, -1)
-        self.real = (self.count - queries[:-1].size) * sharing  # rows of the last chunk
+    def __init__(
+        self, visible: np.ndarray, keys: np.ndarray, kv_heads: int, group_size: int, dtype: torch.dtype
+    ) -> None:
+        chunks = _cheapest_chunks(visible)
+        barred = torch.from_numpy(~chunks.mask).repeat_interleave(group_size, dim=1)[:, None]
+        self.mask = torch.zeros(barred.shape, dtype=dtype).masked_fill_(barred, -math.inf)
+        self.tokens = len(visible)
+
+        query_rows = _head_rows(chunks.rows, kv_heads)
+        self._query_rows = torch.from_numpy(query_rows)
+        self._key_rows = torch.from_numpy(_head_rows(keys[chunks.columns], kv_heads))
+        self._unpadded_rows = torch.from_numpy(np.unique(query_rows, return_index=True)[1])
+        self._batch_shape = (len(chunks.mask), kv_heads)
+        self._padding_start = (self.tokens - chunks.rows[:-1].size) * group_size  # among the last chunk's queries
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        q, k, v = self._chunks(queries, keys, values)
-        return self._tokens(scaled_dot_product_attention(q, k, v, self.mask), queries)
+        """The attended values, shaped like `queries`."""
+        q = self._to_chunks(queries, self._query_rows)
+        k = self._to_chunks(keys, self._key_rows)
+        v = self._to_chunks(values, self._key_rows)
+        return self._from_chunks(scaled_dot_product_attention(q, k, v, self.mask), like=queries)
 
-    def backward(self, grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, sums: list[Tensor]) -> Tensor:
-        """The gradient of `queries`. Those of `keys` and `values` are added to `sums`."""
-        q, k, v, g = (part.float() for part in [*self._chunks(queries, keys, values), *self._chunks(grad)])
-        g[-1, :, self.real :] = 0  # the padding
-        weights = (q.mul_(scale := q.shape[-1] ** -0.5) @ k.mT).add_(self.mask).softmax(-1)
-        of_scores = (g @ v.mT).mul_(weights)
-        of_scores.addcmul_(weights, of_scores.sum(-1, keepdim=True), value=-1)
-        for total, found in zip(sums, (of_scores.mT @ q, weights.mT @ g), strict=True):
-            total.flatten(0, 1).index_add_(0, self.keys, found.flatten(0, 2))
-        return self._tokens(of_scores @ k, queries).mul_(scale)
+    def backward(
+        self, grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, grad_keys: Tensor, grad_values: Tensor
+    ) -> Tensor:
+        """The gradient of `queries`. Those of `keys` and `values` are added to `grad_keys` and `grad_values`."""
+        scale = queries.shape[-1] ** -0.5
+        q = self._to_chunks(queries, self._query_rows).float().mul_(scale)
+        k = self._to_chunks(keys, self._key_rows).float()
+        v = self._to_chunks(values, self._key_rows).float()
+        g = self._to_chunks(grad, self._query_rows).float()
+        g[-1, :, self._padding_start :] = 0
 
-    def _chunks(self, queries: Tensor, *nodes: Tensor) -> list[Tensor]:
-        pairs = [(queries, self.queries), *((part, self.keys) for part in nodes)]
-        return [part.flatten(0, 1).index_select(0, rows).view(*self.batch, part.shape[-1]) for part, rows in pairs]
+        weights = (q @ k.mT).add_(self.mask).softmax(-1)
+        grad_scores = (g @ v.mT).mul_(weights)
+        grad_scores.addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1)
+        grad_keys.flatten(0, 1).index_add_(0, self._key_rows, (grad_scores.mT @ q).flatten(0, 2))
+        grad_values.flatten(0, 1).index_add_(0, self._key_rows, (weights.mT @ g).flatten(0, 2))
+        return self._from_chunks(grad_scores @ k, like=queries).mul_(scale)
 
-    def _tokens(self, chunks: Tensor, like: Tensor) -> Tensor:
-        return chunks.reshape(len(self.queries), -1).index_select(0, self.back).view(like.shape)
+    def _to_chunks(self, heads: Tensor, rows: Tensor) -> Tensor:
+        """A copy of some `rows` of `heads`, as `[chunks, kv_heads, rows, width]`."""
+        return heads.flatten(0, 1).index_select(0, rows).view(*self._batch_shape, -1, heads.shape[-1])
+
+    def _from_chunks(self, chunks: Tensor, like: Tensor) -> Tensor:
+        return chunks.reshape(len(self._query_rows), -1).index_select(0, self._unpadded_rows).view(like.shape)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['PARTS', 'join_weights', 'Projection']
 
-# %% ../../../nbs/models/fused_cpu/00_projections.ipynb #e695bf6c
+# %% ../../../nbs/models/fused_cpu/00_projections.ipynb #6c3c0c98
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from ..local.head import times_transposed
 
+# %% ../../../nbs/models/fused_cpu/00_projections.ipynb #e695bf6c
 PARTS = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "out": ("self_attn.o_proj",),
@@ -22,66 +24,118 @@ PARTS = {
 
 
 def join_weights(model: Any) -> None:
-    """Give each block a buffer `joined_<name>` for each entry in `PARTS`, if the lean path knows this model."""
+    """Give each block a buffer `joined_<name>` for each entry in `PARTS`, if the fused path knows this model."""
     known = model.config.model_type in ("llama", "mistral", "qwen2", "qwen3") and model.config.hidden_act == "silu"
     if not known or model.device.type != "cpu" or getattr(model, "is_quantized", False):
         return
     for block in model.get_decoder().layers:
-        if hasattr(block, "joined_down"):
-            continue
         for name, paths in PARTS.items():
-            weights = [block.get_submodule(path).weight for path in paths]
-            joined = torch.cat([weight.data for weight in weights]).T
-            joined = joined.contiguous() if joined.dtype == torch.float32 else joined  # others gain nothing known
-            for weight, view in zip(weights, joined.split([len(weight) for weight in weights], dim=1), strict=True):
-                weight.data = view.T
-            block.register_buffer(f"joined_{name}", joined, persistent=False)
+            if not hasattr(block, f"joined_{name}"):
+                joined = _join([block.get_submodule(path).weight for path in paths])
+                block.register_buffer(f"joined_{name}", joined, persistent=False)
 
-# %% ../../../nbs/models/fused_cpu/00_projections.ipynb #0b2a21fa
+
+def _join(weights: list[Tensor]) -> Tensor:
+    """One matrix `[inputs, all outputs]`, of which each of `weights` becomes a view."""
+    joined = torch.cat([weight.data for weight in weights]).T
+    if joined.dtype == torch.float32:  # no gain is known for other dtypes
+        joined = joined.contiguous()
+    views = joined.split([len(weight) for weight in weights], dim=1)
+    for weight, view in zip(weights, views, strict=True):
+        weight.data = view.T
+    return joined
+
+# %% ../../../nbs/models/fused_cpu/00_projections.ipynb #0d51a89f
+@dataclass(frozen=True)
+class _Adapter:
+    """A peft `layer` with its block of the joined up matrix, whose rows are `outputs` and whose columns are `ranks`."""
+
+    layer: Any
+    outputs: slice
+    ranks: slice
+
+    @property
+    def down(self) -> Tensor:
+        return self.layer.lora_A["default"].weight
+
+    @property
+    def up(self) -> Tensor:
+        return self.layer.lora_B["default"].weight
+
+    @property
+    def scaling(self) -> float:
+        return self.layer.scaling["default"]
+
+
+def _adapters_of(layers: list[Any]) -> list[_Adapter]:
+    adapters = []
+    first_output = 0
+    first_rank = 0
+    for layer in layers:
+        if hasattr(layer, "base_layer"):
+            outputs = slice(first_output, first_output + layer.out_features)
+            ranks = slice(first_rank, first_rank + layer.r["default"])
+            adapters.append(_Adapter(layer, outputs, ranks))
+            first_rank = ranks.stop
+        first_output += layer.out_features
+    return adapters
+
+# %% ../../../nbs/models/fused_cpu/00_projections.ipynb #4da496e1
 class Projection:
-    """The layers `PARTS[name]` of `block`, with their adapters' present weights."""
+    """The layers `PARTS[name]` of `block`, with a copy of their adapters' present weights."""
 
     def __init__(self, block: Any, name: str) -> None:
         layers = [block.get_submodule(path) for path in PARTS[name]]
         self.weight = getattr(block, f"joined_{name}")
         self.bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-        self.adapters: list[tuple[Any, slice, slice]] = []  # each with its rows and columns in `up`
-        row = rank = 0
-        for layer in layers:
-            if hasattr(layer, "base_layer"):
-                columns = slice(rank, rank := rank + layer.r["default"])
-                self.adapters.append((layer, slice(row, row + layer.out_features), columns))
-            row += layer.out_features
-        self.down, self.up = self.weight.new_empty((len(self.weight), rank)).T, self.weight.new_zeros((row, rank))
-        for layer, rows, columns in self.adapters:
-            self.down[columns] = layer.lora_A["default"].weight.data * layer.scaling["default"]
-            self.up[rows, columns] = layer.lora_B["default"].weight.data
-        self.sums: list[Tensor] = []  # the gradients of `down` and `up`
+        self.adapters = _adapters_of(layers)
 
-    def parameters(self) -> list[Tensor]:
-        return [part["default"].weight for layer, _, _ in self.adapters for part in (layer.lora_A, layer.lora_B)]
+        inputs, outputs = self.weight.shape
+        rank = self.adapters[-1].ranks.stop if self.adapters else 0
+        self.down = self.weight.new_empty((inputs, rank)).T
+        self.up = self.weight.new_zeros((outputs, rank))
+        for adapter in self.adapters:
+            self.down[adapter.ranks] = adapter.down.data * adapter.scaling
+            self.up[adapter.outputs, adapter.ranks] = adapter.up.data
+        self._sums: list[Tensor] = []  # the gradients of `down` and of `up.T`
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The output plus `residual`, and the adapters' narrow waist. `x` has a row for each token."""
+        """The output plus `residual`, and the low-rank activation, which `backward` needs."""
         y = x @ self.weight if residual is None else torch.addmm(residual, x, self.weight)
         if self.bias is not None:
             y += self.bias
-        low = x @ self.down.T if self.adapters else y[:0]
-        return y.addmm_(low, self.up.T) if self.adapters else y, low
-
-    def backward(self, grad: Tensor, x: Tensor, low: Tensor) -> Tensor:
-        """The gradient at `x`. The adapters' own are added up for `gradients`."""
-        of_x = times_transposed(grad, self.weight).contiguous()
         if not self.adapters:
-            return of_x
-        of_low = grad @ self.up
-        found = [(of_low.T @ x).float(), (low.T @ grad).float()]
-        self.sums = [old.add_(new) for old, new in zip(self.sums, found, strict=True)] if self.sums else found
-        return of_x.addmm_(of_low, self.down)
+            return y, y[:0]
+        low_rank = x @ self.down.T
+        return y.addmm_(low_rank, self.up.T), low_rank
 
-    def gradients(self) -> list[Tensor]:
-        """One for each of `parameters`, summed over the `backward` calls since the last time."""
-        sums, self.sums, found = self.sums, [], list[Tensor]()
-        for layer, rows, columns in self.adapters:
-            found += [sums[0][columns] * layer.scaling["default"], sums[1][columns, rows].T.contiguous()]
-        return found
+    def backward(self, grad_y: Tensor, x: Tensor, low_rank: Tensor) -> Tensor:
+        """The gradient at `x`. The adapters' own gradients are added up for `take_gradients`."""
+        grad_x = times_transposed(grad_y, self.weight).contiguous()
+        if not self.adapters:
+            return grad_x
+        grad_low_rank = grad_y @ self.up
+        grad_down = (grad_low_rank.T @ x).float()
+        grad_up = (low_rank.T @ grad_y).float()
+        if self._sums:
+            self._sums[0] += grad_down
+            self._sums[1] += grad_up
+        else:
+            self._sums = [grad_down, grad_up]
+        return grad_x.addmm_(grad_low_rank, self.down)
+
+    def parameters(self) -> list[Tensor]:
+        return [matrix for adapter in self.adapters for matrix in (adapter.down, adapter.up)]
+
+    def take_gradients(self) -> list[Tensor]:
+        """A gradient for each of `parameters`, summed over the calls of `backward`. The sums start again."""
+        gradients = []
+        for adapter in self.adapters:
+            grad_down, grad_up = self._sums
+            gradients.append(grad_down[adapter.ranks] * adapter.scaling)
+            gradients.append(grad_up[adapter.ranks, adapter.outputs].T.contiguous())
+        self.clear_gradients()
+        return gradients
+
+    def clear_gradients(self) -> None:
+        self._sums = []

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['Pass', 'Recording']
 
-# %% ../../../nbs/models/fused_cpu/04_recording.ipynb #b029ba57
+# %% ../../../nbs/models/fused_cpu/04_recording.ipynb #02db507d
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,99 +15,127 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .attention import Attention
 from .blocks import Angles
-from .stack import FusedDecoder, Kept
+from .stack import FusedDecoder, Saved
 from ..local.forward import Places
 from ..local.tree import TokenTree
+from ..local.tree_cache import Slots
 
 _GROUP = 1100  # the most tokens that go backward together
 
-
+# %% ../../../nbs/models/fused_cpu/04_recording.ipynb #c1632116
 @dataclass
 class Pass:
-    """The nodes that were fed together, the nodes `keys` that are `visible` to each, and what the blocks `kept`."""
+    """The `nodes` that were fed together, the nodes `keys` that are `visible` to each, and what the blocks `saved`."""
 
     nodes: Tensor
     keys: np.ndarray
     visible: np.ndarray
     angles: Angles
-    kept: Kept
+    saved: Saved
 
-    def attention(self, stack: FusedDecoder) -> Attention:
-        heads, shared = stack.halves[0].heads
-        return Attention(self.visible, self.keys, shared, heads // shared, stack.like.dtype)
+    @property
+    def nbytes(self) -> int:
+        return self.visible.nbytes + sum(tensor.nbytes for tensors in self.saved for tensor in tensors)
 
 
-def _groups(passes: list[Pass], nodes: Tensor, size: int) -> list[list[Pass]]:
-    """The passes that `nodes` depend on, last first. Small ones are grouped, as tall products are quicker."""
-
-    needed, groups = torch.zeros(size, dtype=torch.bool).index_fill_(0, nodes, True), list[list[Pass]]()
-    for made in reversed(passes):
-        if needed[made.nodes].any():
-            needed[made.keys] = True
-            if not groups or sum(len(other.nodes) for other in [*groups[-1], made]) > _GROUP:
-                groups.append([])
-            groups[-1].append(made)
+def _groups(passes: list[Pass], nodes: Tensor, tree_size: int) -> list[list[Pass]]:
+    """The passes that `nodes` depend on, last first, in groups of up to `_GROUP` tokens."""
+    needed = torch.zeros(tree_size, dtype=torch.bool).index_fill_(0, nodes, True)
+    groups: list[list[Pass]] = []
+    for recorded in reversed(passes):
+        if not needed[recorded.nodes].any():
+            continue
+        needed[recorded.keys] = True
+        if not groups or sum(len(member.nodes) for member in [*groups[-1], recorded]) > _GROUP:
+            groups.append([])
+        groups[-1].append(recorded)
     return groups
+
+# %% ../../../nbs/models/fused_cpu/04_recording.ipynb #1851f721
+def _backward_group(
+    decoder: FusedDecoder, group: list[Pass], slots: Slots, grad_hidden: Tensor, kv_gradients: dict[int, Tensor]
+) -> None:
+    nodes = torch.cat([member.nodes for member in group])
+    cos = torch.cat([member.angles.cos for member in group])
+    sin = torch.cat([member.angles.sin for member in group])
+    attentions = [decoder.attention(member.visible, member.keys) for member in group]
+    sizes = [attention.tokens for attention in attentions]
+
+    def attend_backward(layer: int, grad: Tensor, queries: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        keys, values = slots.keys_and_values(layer)
+        grad_keys, grad_values = kv_gradients[layer]
+        grad_queries = []
+        for attention, pass_grad, pass_queries in zip(attentions, grad.split(sizes), queries.split(sizes), strict=True):
+            grad_queries.append(attention.backward(pass_grad, pass_queries, keys, values, grad_keys, grad_values))
+        return torch.cat(grad_queries), grad_keys.index_select(0, nodes), grad_values.index_select(0, nodes)
+
+    decoder.backward(grad_hidden[nodes], Angles(cos, sin), attend_backward, [member.saved for member in group])
 
 # %% ../../../nbs/models/fused_cpu/04_recording.ipynb #a038ea46
 class Recording:
-    """The passes that fill `tree` and `slots`, as a `TreeCache` has them. Past `limit` bytes it gives up for good."""
+    """The passes that fill `tree` and `slots`, up to `limit` bytes."""
 
-    def __init__(self, stack: FusedDecoder, tree: TokenTree, slots: list[Tensor], limit: float) -> None:
-        self.stack, self.tree, self.slots, self.room = stack, tree, slots, limit
+    def __init__(self, decoder: FusedDecoder, tree: TokenTree, slots: Slots, limit: float) -> None:
+        self.decoder = decoder
+        self.tree = tree
+        self.slots = slots
+        self.bytes_left = limit
         self.passes: list[Pass] = []
 
-    def add(self, made: Pass) -> None:
-        self.passes.append(made)
-        self.room -= made.visible.nbytes + sum(tensor.nbytes for stage in made.kept for tensor in stage)
-        if self.room <= 0:
+    @property
+    def has_room(self) -> bool:
+        return self.bytes_left > 0
+
+    def add(self, recorded: Pass) -> None:
+        self.passes.append(recorded)
+        self.bytes_left -= recorded.nbytes
+        if not self.has_room:
             self.drop()
 
     def drop(self) -> None:
-        self.tree, self.slots, self.passes, self.room = TokenTree(), [], [], 0
+        """Free everything, and record nothing more."""
+        self.tree = TokenTree()
+        self.slots = Slots()
+        self.passes = []
+        self.bytes_left = 0
 
     def covers(self, ids: list[int]) -> bool:
-        whole = sum(len(made.nodes) for made in self.passes) == len(self.tree)  # not after an interrupted pass
-        return whole and len(self.tree.match(ids)) == len(ids)
+        """Whether all of `ids` were recorded. After an interrupted pass, nothing counts as recorded."""
+        complete = sum(len(recorded.nodes) for recorded in self.passes) == len(self.tree)
+        return complete and len(self.tree.match(ids)) == len(ids)
 
     def states(self, sequences: Sequence[list[int]], places: Places) -> Tensor:
         """The hidden state at each (sequence, position) in `places`, with a gradient for the adapter."""
         paths = [self.tree.match(ids) for ids in sequences]
-        nodes = torch.tensor([paths[row][at] for row, at in places])
-        weights = [weight for projection in self.stack.projections for weight in projection.parameters()]
-        return self.stack.finish(_States.apply(self, nodes, *weights))
+        nodes = torch.tensor([paths[sequence][position] for sequence, position in places])
+        parameters = [parameter for projection in self.decoder.projections for parameter in projection.parameters()]
+        return self.decoder.finish(_RecordedStates.apply(self, nodes, *parameters))
 
     def backward(self, nodes: Tensor, grad: Tensor) -> list[Tensor]:
-        """The gradients of the adapter, given those of the stack's outputs at `nodes`."""
-        stack, size = self.stack, len(self.tree)
-        of_hidden = torch.zeros((size, grad.shape[1])).index_add_(0, nodes, grad.float()).to(grad.dtype)
-        layers = {number // 2 for number in stack.upper}
-        sums = {layer: list(torch.zeros((2, size, *self.slots[1].shape[1:]))) for layer in layers}
+        """The gradients of the adapter, given those of the top's outputs at `nodes`."""
+        decoder = self.decoder
+        size = len(self.tree)
+        grad_hidden = torch.zeros((size, grad.shape[1])).index_add_(0, nodes, grad.float()).to(grad.dtype)
+        keys, _ = self.slots.keys_and_values(0)
+        layers = {number // 2 for number in decoder.top_halves}
+        kv_gradients = {layer: torch.zeros((2, size, *keys.shape[1:])) for layer in layers}
 
-        def unattend(parts: list[Attention], own: Tensor, layer: int, grad: Tensor, queries: Tensor) -> list[Tensor]:
-            sizes, (keys, values) = [part.count for part in parts], self.slots[1 + 2 * layer : 3 + 2 * layer]
-            pieces = zip(parts, grad.split(sizes), queries.split(sizes), strict=True)
-            found = torch.cat([part.backward(g, q, keys, values, sums[layer]) for part, g, q in pieces])
-            return [found, *(total.index_select(0, own) for total in sums[layer])]
-
-        for projection in stack.projections:
-            projection.sums = []  # an interrupted call may have left some
+        for projection in decoder.projections:
+            projection.clear_gradients()  # an interrupted call may have left some
         for group in _groups(self.passes, nodes, size):
-            own = torch.cat([made.nodes for made in group])
-            cos, sin = map(torch.cat, zip(*(made.angles for made in group), strict=True))
-            back = partial(unattend, [made.attention(stack) for made in group], own)
-            stack.backward(of_hidden[own], (cos, sin), back, [made.kept for made in group])
-        return [item for projection in stack.projections for item in projection.gradients()]
+            _backward_group(decoder, group, self.slots, grad_hidden, kv_gradients)
+        return [gradient for projection in decoder.projections for gradient in projection.take_gradients()]
 
 # %% ../../../nbs/models/fused_cpu/04_recording.ipynb #67c4d38d
-class _States(torch.autograd.Function):
+class _RecordedStates(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recording: Recording, nodes: Tensor, *parameters: Tensor) -> Tensor:
-        vars(nodes)["recording"] = recording  # so it is freed with the saved tensors, not with the last loss
+        # A saved tensor is freed by the backward pass, but `ctx` lives as long as the loss. So the recording, which
+        # is large, hangs on a saved tensor.
+        vars(nodes)["recording"] = recording
         ctx.save_for_backward(nodes)
-        return recording.slots[0][nodes]
+        return recording.slots.hidden[nodes]
 
     @staticmethod
     @once_differentiable

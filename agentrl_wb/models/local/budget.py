@@ -17,19 +17,20 @@ import torch
 from ...core.util.errors import WorkbenchError, log
 
 T = TypeVar("T")
-_FLOOR = 32  # below this, a pass is one sequence anyway
+_FLOOR = 32  # tokens; below this, a pass is one sequence anyway
 
-# %% ../../../nbs/models/local/08_budget.ipynb #4652afda
+
 def default_tokens(device: str) -> int:
+    """The size of a forward pass to begin with."""
     return 352 if device == "cpu" else 4096
 
-
+# %% ../../../nbs/models/local/08_budget.ipynb #7c5f3807
 def _out_of_memory(error: Exception) -> bool:
-    """CUDA has a class for it. The allocators of the CPU and MPS, and CUDA's libraries, have only their words."""
-    worded = re.search("out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|bad_alloc", str(error))
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(worded)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return bool(re.search("out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|bad_alloc", str(error)))
 
-
+# %% ../../../nbs/models/local/08_budget.ipynb #4652afda
 @dataclass
 class Budget:
     """`tokens` are aimed at for one forward pass. At most `replies` are generated side by side."""
@@ -39,7 +40,8 @@ class Budget:
 
     def retrying(self, work: Callable[[], T], undo: Callable[[], object] = gc.collect, replies: int = 1) -> T:
         """The result of `work()`, which generates `replies` replies. `undo()` drops what a failed attempt left."""
-        before = self.tokens, self.replies
+        tokens_before = self.tokens
+        replies_before = self.replies
         while True:
             try:
                 return work()
@@ -51,13 +53,19 @@ class Budget:
             gc.collect()
             torch.cuda.empty_cache()
             if self.tokens <= _FLOOR and min(replies, self.replies) == 1:
-                self.tokens, self.replies = before
+                self.tokens = tokens_before
+                self.replies = replies_before
                 raise WorkbenchError(
                     "Out of memory, even with one sequence at a time. Try Policy(gradient_checkpointing=True), "
                     f"load_in_4bit=True or a shorter context; `agentrl-wb doctor` estimates what fits. {cause:.200}"
                 )
-            self.tokens = max(self.tokens // 2, min(self.tokens, _FLOOR))
-            if replies > 1:
-                self.replies = max(1, min(replies, self.replies) // 2)
-            fewer = f" and {self.replies} replies at a time" if replies > 1 else ""
-            log.warning("Out of memory. Trying again with pass_tokens=%d%s.", self.tokens, fewer)
+            self._halve(replies)
+
+    def _halve(self, replies: int) -> None:
+        if self.tokens > _FLOOR:
+            self.tokens = max(self.tokens // 2, _FLOOR)
+        settings = f"pass_tokens={self.tokens}"
+        if replies > 1:
+            self.replies = max(1, min(replies, self.replies) // 2)
+            settings += f" and {self.replies} replies at a time"
+        log.warning("Out of memory. Trying again with %s.", settings)

@@ -17,13 +17,18 @@ class BufferedCache(DynamicCache):
 
     def __init__(self, buffers: list[Tensor], rows: int, length: int) -> None:
         super().__init__()
-        self.buffers, self.rows, self.length = buffers, rows, length
+        self.buffers = buffers
+        self.rows = rows
+        self.length = length
 
     def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
         return self.length
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Write one layer's new keys and values, and return views of all that it has."""
         end = self.length + keys.shape[2]
-        held = [buffer[: self.rows, :, :end] for buffer in self.buffers[2 * layer_idx : 2 * layer_idx + 2]]
-        held[0][:, :, self.length :], held[1][:, :, self.length :] = keys, values
-        return held[0], held[1]
+        all_keys = self.buffers[2 * layer_idx][: self.rows, :, :end]
+        all_values = self.buffers[2 * layer_idx + 1][: self.rows, :, :end]
+        all_keys[:, :, self.length :] = keys
+        all_values[:, :, self.length :] = values
+        return all_keys, all_values

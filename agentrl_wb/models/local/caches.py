@@ -12,15 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .forward import forward, row_states
+from .forward import distinct_rows, forward, row_states
 from .tree import split_rows
 
-# %% ../../../nbs/models/local/03_caches.ipynb #3ac5ab8c
+# %% ../../../nbs/models/local/03_caches.ipynb #98c43580
 class NoCache:
     """Runs every sequence from its start, in passes of about `budget` tokens."""
 
     def __init__(self, model: Any, budget: int) -> None:
-        self.model, self.budget = model, budget
+        self.model = model
+        self.budget = budget
+
+    def last_states(self, sequences: Sequence[list[int]]) -> Tensor:
+        """The hidden state at the last token of each sequence."""
+        states: dict[int, Tensor] = {}
+        for batch in split_rows(sequences, self.budget):
+            rows = [sequences[index] for index in batch]
+            ends = [(row, len(ids) - 1) for row, ids in enumerate(rows)]
+            states.update(zip(batch, row_states(self.model, rows, ends), strict=True))
+        return torch.stack([states[index] for index in range(len(sequences))])
 
     def start(self, prompts: Sequence[list[int]]) -> None:
         """Note that a new round of replies begins."""
@@ -39,21 +49,15 @@ class NoCache:
     def discard(self) -> None:
         """Note that memory ran out, and another cache takes over."""
 
-    def last_states(self, sequences: Sequence[list[int]]) -> Tensor:
-        states: dict[int, Tensor] = {}
-        for batch in split_rows(sequences, self.budget):
-            rows = [sequences[index] for index in batch]
-            ends = [(row, len(ids) - 1) for row, ids in enumerate(rows)]
-            states.update(zip(batch, row_states(self.model, rows, ends), strict=True))
-        return torch.stack([states[index] for index in range(len(sequences))])
-
-
+# %% ../../../nbs/models/local/03_caches.ipynb #e3aca08e
 def left_padded(rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+    """The rows with zeros in front, and a mask that is 1 at their real entries."""
     width = max(map(len, rows))
-    mask = torch.arange(width) >= torch.tensor([width - len(row) for row in rows])[:, None]
+    padding = torch.tensor([width - len(row) for row in rows])
+    mask = torch.arange(width) >= padding[:, None]
     return torch.tensor([[0] * (width - len(row)) + list(row) for row in rows]), mask.long()
 
-
+# %% ../../../nbs/models/local/03_caches.ipynb #16f22db3
 class RowCache(NoCache):
     """Ordinary batched decoding. Finished rows leave the batch, and equal rows are computed once."""
 
@@ -67,18 +71,23 @@ class RowCache(NoCache):
         return split_rows(prompts, 16 * self.budget)  # with no gradient, a pass holds one layer's activations at a time
 
     def last_states(self, sequences: Sequence[list[int]]) -> Tensor:
-        rows = {ids: row for row, ids in enumerate(dict.fromkeys(map(tuple, sequences)))}
-        parents = [self.rows.get(ids[:-1], -1) for ids in rows]
-        if min(parents) < 0:
-            (ids, self.mask), self.cache = left_padded(list(rows)), None
-        else:
-            if parents != list(range(len(self.rows))):
-                self.cache.reorder_cache(torch.tensor(parents, device=self.model.device))
+        rows = distinct_rows(sequences)
+        if all(row[:-1] in self.rows for row in rows):
             ids = torch.tensor([row[-1:] for row in rows])
-            self.mask = torch.cat([self.mask[parents], torch.ones_like(ids)], dim=1)
+            self._keep_rows([self.rows[row[:-1]] for row in rows])
+            self.mask = torch.cat([self.mask, torch.ones_like(ids)], dim=1)
+        else:
+            ids, self.mask = left_padded(list(rows))
+            self.cache = None
+
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         hidden, self.cache = forward(
-            self.model, ids, self.cache, True, attention_mask=self.mask, position_ids=positions
+            self.model, ids, self.cache, use_cache=True, attention_mask=self.mask, position_ids=positions
         )
         self.rows = rows
-        return hidden[[rows[tuple(item)] for item in sequences], -1]
+        return hidden[[rows[tuple(sequence)] for sequence in sequences], -1]
+
+    def _keep_rows(self, parents: list[int]) -> None:
+        if parents != list(range(len(self.rows))):
+            self.cache.reorder_cache(torch.tensor(parents, device=self.model.device))
+            self.mask = self.mask[parents]

@@ -13,6 +13,8 @@ import numpy as np
 
 from ...core.prefixes import shared_length
 
+_ROOT = -1  # the parent of every first token
+
 # %% ../../../nbs/models/local/00_tree.ipynb #356eb970
 class TokenTree:
     """A trie whose nodes are numbered in the order that they were added."""
@@ -20,70 +22,97 @@ class TokenTree:
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self.depths: list[int] = []
-        self._children: dict[tuple[int, int], int] = {}
+        self._children: dict[tuple[int, int], int] = {}  # from (parent, token) to node
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def match(self, ids: Sequence[int]) -> list[int]:
         """The nodes of the longest prefix of `ids` that is in the tree."""
-        path, node = [], -1
+        path = []
+        parent = _ROOT
         for token in ids:
-            if (node := self._children.get((node, token), -1)) < 0:
+            node = self._children.get((parent, token))
+            if node is None:
                 break
             path.append(node)
+            parent = node
         return path
 
     def add(self, ids: Sequence[int]) -> list[int]:
         """Insert `ids`, and return the node of each."""
         path = self.match(ids)
         for depth in range(len(path), len(ids)):
-            self._children[path[-1] if path else -1, ids[depth]] = len(self)
-            path.append(len(self))
+            parent = path[-1] if path else _ROOT
+            node = len(self.tokens)
+            self._children[parent, ids[depth]] = node
             self.tokens.append(ids[depth])
             self.depths.append(depth)
+            path.append(node)
         return path
 
     def ancestry(self, paths: Sequence[list[int]], queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """A `[queries, keys]` mask: is the key the query itself or an ancestor? `keys` must cover `paths`."""
-        row, column = np.full(len(self), -1), np.full(len(self), -1)
-        row[queries], column[keys] = np.arange(len(queries)), np.arange(len(keys))
+        row_of = np.full(len(self), -1)
+        row_of[queries] = np.arange(len(queries))
+        column_of = np.full(len(self), -1)
+        column_of[keys] = np.arange(len(keys))
+
         mask = np.zeros((len(queries), len(keys)), dtype=bool)
         for path in map(np.array, paths):
-            depths = np.flatnonzero(row[path] >= 0)
-            mask[np.ix_(row[path[depths]], column[path])] = depths[:, None] >= np.arange(len(path))
-            row[path] = -1  # these rows are filled
+            query_depths = np.flatnonzero(row_of[path] >= 0)
+            cells = np.ix_(row_of[path[query_depths]], column_of[path])
+            mask[cells] = query_depths[:, None] >= np.arange(len(path))  # along one path, the mask is causal
+            row_of[path] = -1  # these rows are filled, so later paths skip them
         return mask
 
-# %% ../../../nbs/models/local/00_tree.ipynb #9c6fd3b0
+# %% ../../../nbs/models/local/00_tree.ipynb #48354d78
+class _SortedSequences:
+    """Sequences in sorted order. `cached` gives the number of leading tokens of each that are already computed."""
+
+    def __init__(self, sequences: Sequence[list[int]], cached: Sequence[int] | None) -> None:
+        self.order = sorted(range(len(sequences)), key=sequences.__getitem__)
+        self.lengths = np.array([len(sequences[index]) for index in self.order])
+        self.cached = np.array([cached[index] if cached else 0 for index in self.order])
+        with_previous = [shared_length(sequences[before], sequences[after]) for before, after in pairwise(self.order)]
+        self.shared = np.array([0, *with_previous])
+
+    def fits(self, start: int, stop: int, budget: int) -> bool:
+        """Whether the sequences from `start` to `stop` may go into one pass."""
+        lengths = self.lengths[start:stop]
+        shared = np.array([0, *self.shared[start + 1 : stop]])
+        nodes = (lengths - shared).sum()
+        new_nodes = (lengths - np.maximum(shared, self.cached[start:stop])).sum()
+        longest = lengths.max()
+        return bool(new_nodes * nodes <= budget**2 or nodes <= longest + min(longest, budget))
+
+    def best_cut(self, start: int, stop: int) -> int:
+        """Where neighbours share the least. Among equal places, it is the one nearest the middle."""
+        return min(range(start + 1, stop), key=lambda at: (self.shared[at], abs(2 * at - start - stop)))
+
+# %% ../../../nbs/models/local/00_tree.ipynb #596affe7
 def split_tree(sequences: Sequence[list[int]], budget: int, cached: Sequence[int] | None = None) -> list[list[int]]:
     """The indices of `sequences`, in batches whose new nodes times all nodes is at most `budget` squared.
 
     `cached` gives the number of leading tokens of each sequence that are already computed.
     """
-    order = sorted(range(len(sequences)), key=sequences.__getitem__)
-    lengths = np.array([len(sequences[index]) for index in order])
-    shared = np.array([0, *(shared_length(sequences[a], sequences[b]) for a, b in pairwise(order))])
-    known = np.array([cached[index] if cached else 0 for index in order])
-
-    def fits(start: int, stop: int) -> bool:
-        size, reused = lengths[start:stop], np.array([0, *shared[start + 1 : stop]])
-        nodes, new = (size - reused).sum(), (size - np.maximum(reused, known[start:stop])).sum()
-        return bool(new * nodes <= budget**2 or nodes <= size.max() + min(size.max(), budget))
-
-    pending, pieces = [(0, len(order))] if order else [], list[tuple[int, int]]()
+    if not sequences:
+        return []
+    ordered = _SortedSequences(sequences, cached)
+    pending = [(0, len(sequences))]
+    pieces: list[tuple[int, int]] = []
     while pending:
         start, stop = pending.pop()
-        if not fits(start, stop):
-            cut = min(range(start + 1, stop), key=lambda at: (shared[at], abs(2 * at - start - stop)))
+        if not ordered.fits(start, stop, budget):
+            cut = ordered.best_cut(start, stop)
             pending += [(cut, stop), (start, cut)]
-        elif pieces and fits(pieces[-1][0], stop):
+        elif pieces and ordered.fits(pieces[-1][0], stop, budget):
             pieces[-1] = (pieces[-1][0], stop)
         else:
             pieces.append((start, stop))
-    return [order[start:stop] for start, stop in pieces]
+    return [ordered.order[start:stop] for start, stop in pieces]
 
-
+# %% ../../../nbs/models/local/00_tree.ipynb #7528be2d
 def split_rows(sequences: Sequence[list[int]], budget: int) -> list[list[int]]:
     """The indices of `sequences`, in batches of similar length with at most `budget` padded tokens, or one row."""
     batches: list[list[int]] = []

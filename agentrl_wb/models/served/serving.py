@@ -11,72 +11,82 @@ from typing import Any
 
 from ...core.records import Call
 from ...core.util.errors import SamplerError, UsageError, log
-from ..local.generation import Draft
+from ..local.generation import Draft, unfinished
 from .probes import Probe
-from .vllm_clients import Complete, Job, VllmClient, VllmInProcess, VllmServer
+from .vllm_clients import Complete, Drawn, Job, VllmClient, VllmInProcess, VllmServer, start_llm
 from ..weights.loading import Base, engine_options
 
-# %% ../../../nbs/models/served/02_serving.ipynb #943e6705
-def _job(draft: Draft) -> Job:
-    ids, sampling, seed = draft.prompt.ids + draft.ids, draft.request.sampling, draft.rng.getrandbits(62)
+# %% ../../../nbs/models/served/02_serving.ipynb #a208f5fc
+def _next_job(draft: Draft) -> Job:
+    ids = draft.prompt.ids + draft.ids
+    sampling = draft.request.sampling
+    seed = draft.rng.getrandbits(62)
     if draft.trie:
-        return Job(ids, 1, sampling.temperature, seed, draft.allowed())
-    return Job(ids, draft.limit - len(draft.ids), sampling.temperature, seed, None, draft.codec.stop_ids, sampling.stop)
+        return Job(ids, 1, sampling.temperature, seed, allowed=draft.allowed())
+    tokens_left = draft.limit - len(draft.ids)
+    return Job(ids, tokens_left, sampling.temperature, seed, stop_ids=draft.codec.stop_ids, stop=sampling.stop)
+
+
+def _extend(draft: Draft, drawn: Drawn) -> None:
+    allowed = draft.allowed()
+    obeys_choices = allowed is None or (len(drawn) == 1 and drawn[0][0] in allowed)
+    if not (drawn and obeys_choices):
+        raise SamplerError(f"vLLM was asked for one of the ids {allowed}, and gave {drawn!r:.80}.")
+    for token, logprob in drawn:
+        if not draft.finish_reason:  # vLLM's stop strings only save time; the draft's own rules decide
+            draft.add(token, logprob, entropy=0.0)
 
 
 def generate_with(drafts: Sequence[Draft], complete: Complete) -> None:
-    """Finish all `drafts`. An engine gives no entropies."""
-    while live := [draft for draft in drafts if not draft.finish_reason]:
-        for draft, drawn in zip(live, complete([_job(draft) for draft in live]), strict=True):
-            if not drawn or (draft.trie and (len(drawn) > 1 or drawn[0][0] not in (draft.allowed() or ()))):
-                raise SamplerError(f"vLLM was asked for one of the ids {draft.allowed()}, and gave {drawn!r:.80}.")
-            for token, logprob in drawn:
-                if not draft.finish_reason:  # vLLM's stop strings only save time; ours decide
-                    draft.add(token, logprob, 0.0)
-    for draft in drafts:
-        draft.entropies = []
+    """Finish all `drafts`. vLLM gives no entropies, so those of the drafts mean nothing."""
+    live = unfinished(drafts)
+    while live:
+        for draft, drawn in zip(live, complete([_next_job(draft) for draft in live]), strict=True):
+            _extend(draft, drawn)
+        live = unfinished(live)
+
+# %% ../../../nbs/models/served/02_serving.ipynb #2a63edc4
+_RUNNING: dict[Base, tuple[VllmClient, dict[str, Any]]] = {}  # each client with the options that it was started with
+
+
+def _in_process(base: Base, rank: int, options: Mapping[str, Any]) -> VllmClient:
+    if base not in _RUNNING:
+        if base.placement.colocated:  # unsloth started it with the model
+            _RUNNING[base] = (VllmInProcess(base.model.vllm_engine), base.engine_kwargs)
+        else:
+            llm = start_llm(base.name, base.placement.dtype, engine_options(options, base.context, rank))
+            _RUNNING[base] = (VllmInProcess(llm), dict(options))
+    client, started_with = _RUNNING[base]
+    if options and dict(options) != started_with:
+        raise UsageError(f"vLLM already runs {base.name} with {started_with}. Restart Python to change that.")
+    return client
 
 # %% ../../../nbs/models/served/02_serving.ipynb #f343e93f
 class CheckedVllm:
-    """An engine that has passed the probes for `base` and adapters like `lora`. `sampler` is "vllm" or an address."""
+    """A `client` that has passed the probes for `base` and adapters like `lora`. `sampler` is "vllm" or an address."""
 
     def __init__(self, base: Base, sampler: str, lora: Any, options: Mapping[str, Any]) -> None:
         self.client = _in_process(base, lora.r, options) if sampler == "vllm" else VllmServer(sampler)
-        self.probe, self.processed = Probe(base), True
+        self.probe = Probe(base)
+        self.processed = True  # whether its log-probs are from after temperature and constraints
         self._check_model()
         self.probe.check_adapter(self.client, lora)
 
     def refresh(self) -> None:
-        """Look again at an engine that may have been restarted."""
+        """Probe again a server that may have been restarted."""
         if self.client.replaceable:
             self._check_model()
 
     def misreports(self, call: Call) -> bool:
+        """Whether the log-probs that vLLM gave for `call` are not those of the distribution that it sampled."""
         return not self.processed and bool(call.choices or call.temperature not in (0, 1))
 
     def _check_model(self) -> None:
-        was, self.processed = self.processed, self.probe.check_model(self.client)
-        if was and not self.processed:
+        was_processed = self.processed
+        self.processed = self.probe.check_model(self.client)
+        if was_processed and not self.processed:
             log.warning(
                 "%s reports raw log-probs. Those of choices and of other temperatures than 1 are recomputed here, so "
                 "their gap is neither measured nor corrected. Start it with --logprobs-mode processed_logprobs.",
                 self.client.label,
             )
-
-
-# vLLM never gives its memory back, so each client is kept for good, with the options that it was started with.
-_RUNNING: dict[Base, tuple[VllmClient, dict[str, Any]]] = {}
-
-
-def _in_process(base: Base, rank: int, options: Mapping[str, Any]) -> VllmClient:
-    """The one engine of `base`, which all its policies share."""
-    if base not in _RUNNING:
-        if base.placement.colocated:
-            _RUNNING[base] = VllmInProcess(base.model.vllm_engine), base.engine_kwargs
-        else:
-            settings = engine_options(options, base.context, rank)
-            _RUNNING[base] = VllmInProcess.start(base.name, base.placement.dtype, settings), dict(options)
-    client, started_with = _RUNNING[base]
-    if options and dict(options) != started_with:
-        raise UsageError(f"vLLM already runs {base.name} with {started_with}. Restart Python to change that.")
-    return client

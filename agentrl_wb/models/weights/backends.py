@@ -19,46 +19,54 @@ from ...core.util.errors import UsageError, check_name
 from ...core.util.launcher import launched
 
 _INSTALL = 'Run `pip install ".[gpu]"` in the folder of agentrl_wb.'
+_NO_STATISTICS = {"unsloth": "UNSLOTH_DISABLE_STATISTICS", "vllm": "VLLM_NO_USAGE_STATS"}
+_FIRST_GPU = ("cuda", "cuda:0")  # the only one that unsloth and vLLM use
 
-# %% ../../../nbs/models/weights/00_backends.ipynb #ce7dbb9a
+
 def import_backend(name: str) -> Any:
     """The module "unsloth" or "vllm". Neither sends usage statistics, unless the user's environment says so."""
-    os.environ.setdefault({"unsloth": "UNSLOTH_DISABLE_STATISTICS", "vllm": "VLLM_NO_USAGE_STATS"}[name], "1")
+    os.environ.setdefault(_NO_STATISTICS[name], "1")
     try:
         return importlib.import_module(name)
     except Exception as error:  # a CUDA library that does not match fails in many ways
         raise UsageError(f"{name} cannot be imported ({type(error).__name__}: {error}). {_INSTALL}") from error
 
+# %% ../../../nbs/models/weights/00_backends.ipynb #ce7dbb9a
+def _has_several_ranks() -> bool:
+    _, size = launched()
+    return size > 1
+
 
 def pick_device(device: str) -> str:
     """The device that was asked for; for "auto", the first of CUDA, MPS and CPU that is present."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if present["cuda"] and launched()[1] > 1:  # "cuda" then means this rank's own GPU
+    if present["cuda"] and _has_several_ranks():  # "cuda" then means this rank's own GPU
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     if device == "auto":
-        return next(name for name, found in present.items() if found)
-    kind = device.partition(":")[0]
+        return next(name for name in present if present[name])
+    kind, _, _ = device.partition(":")
     check_name("device", kind, [*present, "auto"])
-    if not present[kind]:
+    if not present.get(kind):
         raise UsageError(f'The device {device!r} is not available to torch {torch.__version__}. Use device="auto".')
     return device
 
-# %% ../../../nbs/models/weights/00_backends.ipynb #cdfdab80
+
 def pick_dtype(dtype: str, device: str) -> str:
     """The dtype that was asked for; for "auto", bfloat16 where the hardware runs it natively."""
     check_name("dtype", dtype, ("auto", "float32", "bfloat16"))
     if dtype != "auto":
         return dtype
     if device.startswith("cuda"):
-        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        fast = device == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-    return "bfloat16" if fast else "float32"
+        cpu_has_it = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+        native = device == "cpu" and cpu_has_it()
+    return "bfloat16" if native else "float32"
 
 # %% ../../../nbs/models/weights/00_backends.ipynb #ee9ff581
 @dataclass(frozen=True)
 class Placement:
-    """Where and how weights are held. With `colocated`, unsloth shares them with a vLLM engine."""
+    """Where and how weights are held. With `colocated`, unsloth shares them with vLLM."""
 
     device: str
     dtype: str
@@ -67,6 +75,21 @@ class Placement:
     colocated: bool = False
 
 
+def _check_combination(device: str, backend: str, sampler: str, four_bit: bool, colocated: bool) -> None:
+    if sampler == "vllm" and _has_several_ranks():
+        raise UsageError('vLLM in process would take over the ranks\' process group. Use sampler="local" or a server.')
+    if four_bit and backend != "unsloth":
+        raise UsageError('load_in_4bit needs backend="unsloth".')
+    for package in sorted({backend, sampler} & {"unsloth", "vllm"}):
+        if not find_spec(package):
+            why = ", and 4 bits need it" if four_bit and package == backend else ""
+            raise UsageError(f"{package} is not installed{why}. {_INSTALL}")
+        if device not in (*_FIRST_GPU, "cpu"):
+            raise UsageError(f"{package} cannot use {device}. Pick a GPU with CUDA_VISIBLE_DEVICES, or use the CPU.")
+    if four_bit and colocated and not find_spec("vllm_bnb_plugin"):
+        raise UsageError(f"vLLM needs vllm-bnb-plugin for 4-bit weights. {_INSTALL}")
+
+# %% ../../../nbs/models/weights/00_backends.ipynb #a9ce8bb6
 def choose(device: str, dtype: str, backend: str, sampler: str, four_bit: bool) -> tuple[Placement, str]:
     """The placement and the sampler, with every "auto" decided. Nothing is imported or loaded."""
     check_name("backend", backend, ("auto", "transformers", "unsloth"))
@@ -74,25 +97,16 @@ def choose(device: str, dtype: str, backend: str, sampler: str, four_bit: bool) 
         sampler = api_root(sampler)
     else:
         check_name("sampler", sampler, ("auto", "local", "vllm", "http://HOST:PORT"))
+
     device = pick_device(device)
-    gpu = device in ("cuda", "cuda:0")
+    on_gpu = device in _FIRST_GPU
     if backend == "auto":
-        backend = "unsloth" if four_bit or (gpu and find_spec("unsloth")) else "transformers"
-    shareable = gpu and backend == "unsloth"
+        backend = "unsloth" if four_bit or (on_gpu and find_spec("unsloth")) else "transformers"
+    can_colocate = on_gpu and backend == "unsloth"
     if sampler == "auto":
-        sampler = "vllm" if shareable and find_spec("vllm") and launched()[1] == 1 else "local"
-    if sampler == "vllm" and launched()[1] > 1:
-        raise UsageError('vLLM in process would take over the ranks\' process group. Use sampler="local" or a server.')
-    if four_bit and backend != "unsloth":
-        raise UsageError('load_in_4bit needs backend="unsloth".')
-    for name in sorted({backend, sampler} & {"unsloth", "vllm"}):
-        if not find_spec(name):
-            raise UsageError(
-                f"{name} is not installed{', and 4 bits need it' * (name == backend and four_bit)}. {_INSTALL}"
-            )
-        if not (gpu or device == "cpu"):
-            raise UsageError(f"{name} cannot use {device}. Pick a GPU with CUDA_VISIBLE_DEVICES, or use the CPU.")
-    if four_bit and shareable and sampler == "vllm" and not find_spec("vllm_bnb_plugin"):
-        raise UsageError(f"vLLM needs vllm-bnb-plugin for 4-bit weights. {_INSTALL}")
+        sampler = "vllm" if can_colocate and find_spec("vllm") and not _has_several_ranks() else "local"
+    colocated = can_colocate and sampler == "vllm"
+    _check_combination(device, backend, sampler, four_bit, colocated)
+
     dtype = pick_dtype(dtype.removeprefix("torch."), device)
-    return Placement(device, dtype, backend, four_bit, shareable and sampler == "vllm"), sampler
+    return Placement(device, dtype, backend, four_bit, colocated), sampler

@@ -7,6 +7,7 @@ __all__ = ['free_memory', 'Estimate']
 
 # %% ../../../nbs/models/weights/07_estimate.ipynb #4267ccf4
 import math
+from typing import Any
 
 import torch
 
@@ -16,48 +17,72 @@ from .loading import context_of, loading
 from .with_unsloth import import_unsloth
 
 _FOUR_BITS = 0.52  # bytes for a weight, with its share of the scales
-_WORKSPACE = 1.5e9  # libraries, the tape and a chunk of logits
+_WORKSPACE = 1.5e9  # bytes for libraries, the activation cache and a chunk of logits
 
-# %% ../../../nbs/models/weights/07_estimate.ipynb #359d105d
+
 def free_memory(device: str) -> int:
+    """The bytes that training could use on `device`."""
     if device.startswith("cuda"):
-        return torch.cuda.mem_get_info(device)[0]
+        free, _ = torch.cuda.mem_get_info(device)
+        return free
+    if device == "mps":
+        return torch.mps.recommended_max_memory()
     import psutil
 
-    return torch.mps.recommended_max_memory() if device == "mps" else psutil.virtual_memory().available
+    return psutil.virtual_memory().available
+
+# %% ../../../nbs/models/weights/07_estimate.ipynb #547698c0
+def _shapes_only(name: str, placement: Placement) -> Any:
+    if placement.backend == "unsloth":
+        import_unsloth(placement)  # before transformers
+    import transformers
+
+    with loading(name), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return transformers.AutoModelForCausalLM.from_config(config)
 
 
+def _key_width(config: Any) -> int:
+    """The numbers in one token's keys, in one layer."""
+    heads = getattr(config, "num_attention_heads", 1)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return kv_heads * head_width
+
+# %% ../../../nbs/models/weights/07_estimate.ipynb #359d105d
 class Estimate:
     """Bytes for training the default adapter on the model `name`. No weights are read."""
 
     def __init__(self, name: str, placement: Placement, rank: int = 16, share: float = 0.6) -> None:
-        if placement.backend == "unsloth":
-            import_unsloth(placement)
-        import transformers
-
-        with loading(name), torch.device("meta"):
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            model = transformers.AutoModelForCausalLM.from_config(config)
-        config, blocks = model.config.get_text_config(decoder=True), blocks_of(model)
-        self.context, self.size = context_of(config), getattr(torch, placement.dtype).itemsize
+        model = _shapes_only(name, placement)
+        config = model.config.get_text_config(decoder=True)
+        blocks = blocks_of(model)
         matrices = [weight for weight in blocks.parameters() if weight.ndim >= 2]
-        narrow = sum(weight.numel() for weight in matrices) if placement.four_bit else 0
-        self.weights = (model.num_parameters() - narrow) * self.size + narrow * _FOUR_BITS
-        self.head = 4 * model.get_output_embeddings().weight.numel() * (self.size < 4)  # its float32 copy
-        self.adapted, self.width = math.ceil(share * len(blocks)), config.hidden_size
-        self.block = sum(sum(weight.shape[-2:]) for weight in matrices) / len(blocks)
-        self.adapter = 4 * 4 * rank * self.block * self.adapted  # weights, gradients and two moments
-        heads = getattr(config, "num_attention_heads", 1)
-        shared = getattr(config, "num_key_value_heads", None) or heads
-        self.cached = 2 * len(blocks) * shared * (getattr(config, "head_dim", None) or self.width // heads) * self.size
+        self.context = context_of(config)
+        self._itemsize = getattr(torch, placement.dtype).itemsize
+        self._width = config.hidden_size
+        self._adapted_blocks = math.ceil(share * len(blocks))
+        self._block_features = sum(sum(weight.shape[-2:]) for weight in matrices) / len(blocks)  # inputs and outputs
+
+        quantised = sum(weight.numel() for weight in matrices) if placement.four_bit else 0
+        self.weights = (model.num_parameters() - quantised) * self._itemsize + quantised * _FOUR_BITS
+        self.head_copy = 4 * model.get_output_embeddings().weight.numel() if self._itemsize < 4 else 0  # in float32
+        adapter_parameters = rank * self._block_features * self._adapted_blocks
+        self.adapter = 4 * 4 * adapter_parameters  # weights, gradients and two moments, in float32
+        self.cached = 2 * len(blocks) * _key_width(config) * self._itemsize  # the keys and values of one token
 
     def parts(self, tokens: int, checkpointing: bool) -> dict[str, float]:
         """The least that is needed for sequences of `tokens`."""
-        kept = self.adapted * self.width + 2.4 * self.block if checkpointing else 1.2 * self.block * self.adapted
-        passing = tokens * (kept + 2 * tokens) * self.size  # with the mask
+        if checkpointing:
+            kept_per_token = self._adapted_blocks * self._width + 2.4 * self._block_features
+        else:
+            kept_per_token = 1.2 * self._block_features * self._adapted_blocks
+        mask_per_token = 2 * tokens
+        training = tokens * (kept_per_token + mask_per_token) * self._itemsize
+        sampling = 2.5 * tokens * self.cached
         return {
-            "weights": self.weights + self.head,
+            "weights": self.weights + self.head_copy,
             "adapter and optimiser": self.adapter,
-            "one sequence": max(passing, 2.5 * tokens * self.cached),
+            "one sequence": max(training, sampling),
             "workspace": _WORKSPACE,
         }

@@ -12,16 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# %% ../../../nbs/models/weights/04_lora.ipynb #25ba95a0
+# %% ../../../nbs/models/weights/04_lora.ipynb #909417f6
 def lora_forward(layer: Any, x: Tensor) -> Tensor:
     """The output of a peft LoRA `layer`."""
     flat = x.reshape(-1, x.shape[-1])
-    down, up = (matrices["default"].weight.to(x.dtype) for matrices in (layer.lora_A, layer.lora_B))
-    low = (flat @ down.T).mul_(layer.scaling["default"])
-    y = layer.base_layer(flat).addmm_(low, up.T.to(low.dtype))  # under autocast, `low` may be narrower than `x`
+    down = layer.lora_A["default"].weight.to(x.dtype)
+    up = layer.lora_B["default"].weight.to(x.dtype)
+    low_rank = (flat @ down.T).mul_(layer.scaling["default"])
+    y = layer.base_layer(flat).addmm_(low_rank, up.T.to(low_rank.dtype))  # autocast may have narrowed `low_rank`
     return y.view(*x.shape[:-1], y.shape[-1])
 
-
+# %% ../../../nbs/models/weights/04_lora.ipynb #25ba95a0
 def is_plain(layer: Any) -> bool:
     """Whether `layer` is an ordinary linear one with ordinary LoRA."""
     linear = type(getattr(layer, "base_layer", None)) is torch.nn.Linear
@@ -35,5 +36,6 @@ def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def streamline(model: Any) -> None:
+    """Make the plain LoRA layers of `model` use `lora_forward`."""
     for layer in filter(is_plain, model.modules()):
         layer.forward = partial(_forward, layer)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['save_merged']
 
-# %% ../../../nbs/models/weights/06_merging.ipynb #f8e28b10
+# %% ../../../nbs/models/weights/06_merging.ipynb #c3a43b96
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from . import adapters
 from .loading import hidden_progress, loading
 
-
+# %% ../../../nbs/models/weights/06_merging.ipynb #f8e28b10
 def save_merged(name: str, adapter: Path, folder: Path, dtype: str) -> None:
     """Write the model `name` with `adapter` added, and its tokenizer."""
     import peft
@@ -23,9 +23,10 @@ def save_merged(name: str, adapter: Path, folder: Path, dtype: str) -> None:
         base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     config, weights = adapters.read_adapter(adapter)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]):  # peft draws weights, which the saved ones then replace
         model = peft.get_peft_model(base, config)
     adapters.set_weights(model, weights)
     with hidden_progress(True):
-        model.merge_and_unload(safe_merge=True).to(getattr(torch, dtype)).save_pretrained(folder)
+        merged = model.merge_and_unload(safe_merge=True)
+        merged.to(getattr(torch, dtype)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
