@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -219,3 +220,13 @@ def test_truncated_weights_match_the_reference(case):
     calls = owners(case) if params["level"] == "sequence" else None
     found = truncated_weights(gaps, params["cap"], calls, params["normalize"])
     torch.testing.assert_close(found, unmasked(case, case["expected"]["weights"]), atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_shares_of_a_mean_add_up_to_one(seed):
+    rng = random.Random(seed)
+    episodes = [rng.randrange(4) for _ in range(8)]
+    sizes = [1] + [rng.randrange(4) for _ in range(7)]  # some samples have no decision
+    for aggregation in ("token-mean", "seq-mean-token-mean"):
+        shares = wb.losses.Loss(aggregation=aggregation).shares(episodes, sizes)
+        assert sum(share * size for share, size in zip(shares, sizes, strict=True)) == pytest.approx(1)

@@ -8,6 +8,7 @@ import agentrl_wb as wb
 from agentrl_wb import recipes
 from agentrl_wb.agents.prompts import with_text
 from agentrl_wb.core.reports import reported
+from agentrl_wb.core.util.seeds import derive_seed
 from agentrl_wb.stores import ModelWriter, SkillStore
 
 ENV = wb.envs.Sorting(kinds=2, places=2, items=2)
@@ -166,7 +167,7 @@ def test_governance_retires_and_revives_rules_and_changes_no_weight(curate, trai
     events = [change.event for change in store.history(1)]
     assert guided == ([1, 1, 1] if curate else [1, 0, 1])
     assert events == (["added", "retired", "revived"] if curate else ["added"])
-    assert run.policy().version == policy.trainable(wb.core.seeds.derive_seed(0, "adapter")).version
+    assert run.policy().version == policy.trainable(derive_seed(0, "adapter")).version
 
 
 RECIPES = {

@@ -6,7 +6,7 @@
 __all__ = ['Weighted', 'Difficulty', 'CoEvolve']
 
 # %% ../../nbs/curricula/index.ipynb #50675599
-from .base import Curriculum
+from .base import Curriculum as Curriculum
 from .coevolve import CoEvolve
 from .weighted import Difficulty, Weighted
 
