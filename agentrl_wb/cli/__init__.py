@@ -13,6 +13,7 @@ import typer
 from . import doctor, play, training
 from .output import echo, print_traceback
 from ..core.util.errors import WorkbenchError
+from ..core.util.interrupts import interruptible
 
 # %% ../../nbs/cli/index.ipynb #65ab883f
 app = typer.Typer(
@@ -31,7 +32,8 @@ app.command("doctor")(doctor.doctor)
 
 def main(args: list[str] | None = None) -> None:
     try:
-        app(args, prog_name="agentrl-wb")
+        with interruptible():
+            app(args, prog_name="agentrl-wb")
     except (WorkbenchError, OSError) as error:
         echo(f"Error: {error}", err=True)
         sys.exit(1)

@@ -74,7 +74,7 @@ def _set_aside_later_steps(run: RunFolder, last: int, later_rows: bytes, later_e
     for file in later_episodes:
         (folder / "episodes").mkdir(exist_ok=True)
         file.rename(folder / "episodes" / file.name)
-    message = "%s has no checkpoint for step %d or later, so those steps are taken again. Their records are kept in %s."
+    message = "%s goes on with step %d. What it held beyond its last checkpoint is kept in %s."
     log.warning(message, run.path, last + 1, folder)
 
 
