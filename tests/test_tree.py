@@ -187,7 +187,9 @@ def test_logits_come_in_bounded_chunks(policy, monkeypatch):
     rollouts, sizes, original = mixed_rollouts(policy)[1], [], Head.logits
     expected = gradient(policy, rollouts)
     monkeypatch.setattr(Head, "chunk_logits", 5 * 49152)
-    monkeypatch.setattr(Head, "logits", lambda self, h, *rest: sizes.append(len(h)) or original(self, h, *rest))
+    monkeypatch.setattr(
+        Head, "logits", lambda self, h, *args, **kwargs: sizes.append(len(h)) or original(self, h, *args, **kwargs)
+    )
     made = []
     with policy.model.get_output_embeddings().register_forward_hook(lambda _, args, out: made.append(out.numel())):
         policy.logprobs(rollouts)
