@@ -143,7 +143,7 @@ def test_a_run_with_parts_missing_is_read_or_refused_and_never_changed(case, fol
         for options in attempts:
             with pytest.raises(wb.WorkbenchError, match=refusal):
                 trainer(policy, folder, **options)
-    with pytest.raises(wb.UsageError, match="other settings|lost its checkpoints"):
+    with pytest.raises(wb.UsageError, match=r"other settings|lost its checkpoints"):
         trainer(policy, folder, lr=0.5)
     assert contents(folder) == before
 

@@ -71,7 +71,7 @@ def _stateful_parts(arm: Arm) -> dict[str, Any]:
 @contextmanager
 def isolated_trainer(policy: Policy, env: Env, arm: Arm, seed: int, folder: Path) -> Iterator[Trainer]:
     """A trainer that leaves the parts of `arm` as it found them."""
-    keywords = arm | {"losses": copy.deepcopy(arm.get("losses"))}
+    keywords: Arm = arm | {"losses": copy.deepcopy(arm.get("losses"))}
     with unchanged(_stateful_parts(arm)), ExitStack() as copies:
         for store in stores_in([env, arm]):
             copies.enter_context(store.scratch())

@@ -19,6 +19,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from ...core.util.errors import FormatError, UsageError
+from ...core.util.interrupts import interruptible
 from .loading import Base
 from .lora import streamline
 from .with_unsloth import add_unsloth_lora
@@ -146,6 +147,7 @@ def save_adapter(model: Any, folder: Path) -> None:
     save_file(weights, folder / _WEIGHTS, {"format": "pt"})
 
 
+@interruptible()
 def read_weights(folder: Path) -> dict[str, torch.Tensor]:
     try:
         return load_file(folder / _WEIGHTS)
