@@ -71,3 +71,8 @@ def test_a_new_part_fits_one_short_tutorial_cell(mark, limit):
     cells = [cell for path in TUTORIALS for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     alone = [cell.source for cell in cells if mark in cell.source.partition("\n")[0]]
     assert min(len(source.splitlines()) for source in alone) <= limit
+
+
+def test_no_two_notebooks_export_the_same_module():
+    modules = [name for path in CHAPTERS for name in re.findall(r"default_exp ([\w.]+)", path.read_text("utf-8"))]
+    assert len(modules) == len(set(modules)) > 200
