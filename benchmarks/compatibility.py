@@ -171,7 +171,8 @@ def prepare(root: Path, release: str) -> None:
         shutil.copytree(tiny_model("llama"), root / "model")
     if not (root / "code").exists():
         archive = subprocess.run(["git", "archive", release, "agentrl_wb"], cwd=ROOT, capture_output=True, check=True)
-        tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(root / "code", filter="data")
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(root / "code", filter="data")
 
 
 def checkpoint_keys(run: wb.Run) -> set[str]:
