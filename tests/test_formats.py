@@ -105,7 +105,7 @@ def test_a_damaged_file_names_the_cause(tmp_path, damage, message):
 
 def test_a_run_from_a_later_release_is_left_alone(train):
     file = train().fit(1).dir / "run.json"
-    file.write_text(newer := file.read_text().replace('"version": 1', '"version": 99'))
+    file.write_text(newer := file.read_text().replace(f'"version": {reader.VERSION}', '"version": 99'))
     with pytest.raises(wb.FormatError, match="Upgrade agentrl_wb"):
         train(if_exists="overwrite")
     assert file.read_text() == newer

@@ -20,8 +20,9 @@ from ..core.text import episode_text
 from ..core.util.errors import UsageError, check_count, check_group_size, log
 from ..core.util.launcher import leads
 from ..credit import make as make_estimator
-from ..run_folder.fingerprint import describe, differences
+from ..run_folder.differences import differences
 from ..run_folder.record import RunRecord
+from ..run_folder.settings import describer_for, read_private
 from ..train.run import Run
 
 # %% ../../nbs/cli/01_training.ipynb #9dbb4167
@@ -126,11 +127,16 @@ def evaluate_model(
     workers: options.Workers = 0,
 ) -> None:
     """Measure success on held-out tasks."""
-    environment, saved = options.load_env(env or "courier", env_arg), Run(dir).settings if dir else {}
+    environment = options.load_env(env or "courier", env_arg)
+    header = RunRecord(dir).header() if dir else {}
+    saved = header.get("settings", {})
     limits: dict[str, Any] = {} if max_new_tokens is None else {"max_new_tokens": max_new_tokens}
     limits = {name: value for name, value in saved.get("sampling", {}).items() if name != "class"} | limits
+    if dir and "stop" in limits:
+        limits["stop"] = read_private(RunRecord(dir).path, header, "stop", limits["stop"])
     sampling = replace(Sampling(**limits), temperature=temperature)
-    if changed := "; ".join(differences(saved.get("env", describe(environment)), describe(environment))):
+    changed = "; ".join(differences(saved["env"], describer_for(header)(environment))) if "env" in saved else ""
+    if changed:
         if not (env or env_arg):
             raise UsageError(f"This run did not train on plain courier ({changed}). Give --env or --env-arg.")
         log.warning("This is not the environment that the run trained on (%s).", changed)

@@ -18,7 +18,7 @@ import torch
 from ..core.rollouts import Rollouts
 from ..core.util.errors import UsageError
 from ..models.policy import Policy
-from ..run_folder.fingerprint import differences
+from ..run_folder.differences import differences
 from ..run_folder.reader import EPISODE_KINDS, RunFolder
 from ..stores.base import Store
 from ..train.trainer import Trainer

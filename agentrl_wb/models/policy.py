@@ -35,14 +35,15 @@ from .selection import engine_support, load_for_engines, select_engine
 from .served.serving import CheckedVllm
 from .weights import adapters
 from .weights.backends import choose
-from ..run_folder.fingerprint import describe
+from ..run_folder.version_1 import Version1
 
 # %% ../../nbs/models/03_policy.ipynb #ffe9b6d5
 def _settings(policy: "Policy") -> dict[str, Any]:
     """`weights` identify the starting point of a run, and `options` are the keywords to load its result with."""
-    targets = policy.lora.target_modules
-    lora = {"rank": policy.lora.r, "alpha": policy.lora.lora_alpha, "targets": describe(sorted(targets))}
-    weights: dict[str, Any] = {"model": policy.name, "adapter": policy.version, "lora": lora}
+    targets = Version1()(sorted(policy.lora.target_modules))  # a long list becomes the hash that saved runs hold
+    lora = {"rank": policy.lora.r, "alpha": policy.lora.lora_alpha, "targets": targets}
+    weights: dict[str, Any] = {"model": policy.name, "digest": policy.base.digest}
+    weights |= {"adapter": policy.version, "lora": lora}
 
     options = {"dtype": policy.dtype, "template_kwargs": policy.template_kwargs, "packing": policy.packing}
     for name, value in policy.asked.items():

@@ -17,7 +17,7 @@ from ..core.util.files import SCRATCH, PathLike, read_header
 from .retention import Row, best_row
 
 FORMAT = "agentrl_wb.run"
-VERSION = 1
+VERSION = 2
 TRACKERS = "tracker-logs"
 EPISODE_KINDS = ("train", "eval")
 

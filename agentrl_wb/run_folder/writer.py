@@ -21,11 +21,11 @@ from safetensors import SafetensorError
 from ..core.rollouts import Rollouts
 from ..core.util.errors import DiskFull, FormatError, UsageError, check_name, log
 from ..core.util.files import PathLike, atomic, copy_files, remove, write_text
-from .fingerprint import differences
 from .reader import FORMAT, VERSION, RunFolder
 from .record import RunRecord
 from .recovery import CONTENTS, rewind, set_aside_all
 from .retention import DEFAULT_LIMITS, Limit, Row, best_row, named_limits, surplus
+from .settings import Settings
 
 # %% ../../nbs/run_folder/06_writer.ipynb #5b10b694
 def versions() -> dict[str, str]:
@@ -42,35 +42,41 @@ def versions() -> dict[str, str]:
     return installed
 
 
-def _new_header(settings: dict[str, Any]) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, "settings": settings, "versions": versions(), "changes": []}
+def _new_header(settings: Settings) -> dict[str, Any]:
+    header = {"format": FORMAT, "version": VERSION, "settings": {}, "versions": versions(), "changes": []}
+    return header | settings.header_fields(None)
 
 
 def _write_header(run: RunFolder, header: dict[str, Any]) -> None:
     write_text(run.path / "run.json", json.dumps(header, indent=2) + "\n")
 
-# %% ../../nbs/run_folder/06_writer.ipynb #ae453e73
-def _changed_settings(header: dict[str, Any], settings: dict[str, Any]) -> list[str]:
-    return differences(header["settings"], settings)
-
-
-def _changed_weights(header: dict[str, Any], settings: dict[str, Any]) -> list[str]:
-    return differences(header["settings"]["policy"]["weights"], settings["policy"]["weights"])
-
 # %% ../../nbs/run_folder/06_writer.ipynb #b7942c9b
-def _check_same_settings(run: RunFolder, settings: dict[str, Any]) -> None:
-    changed = _changed_settings(run.header(), settings)
+def _check_same_settings(run: RunFolder, settings: Settings) -> None:
+    changed = settings.differences(run.header())
     if changed:
         raise UsageError(
             f"{run.path} holds a run with other settings:\n  " + "\n  ".join(changed) + "\nUse a new dir, or set "
             'if_exists to "overwrite" (start again) or "continue" (go on with the new settings).'
+            + settings.advice(run.header())
         )
 
 
-def _header_after_change(run: RunFolder, settings: dict[str, Any]) -> dict[str, Any]:
-    header = run.header()
-    change = {"after_step": run.last_step(), "changed": _changed_settings(header, settings)}
-    return header | _new_header(settings) | {"changes": [*header["changes"], change]}
+def _rewritten(header: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    return header | {"version": VERSION} | settings.header_fields(header)
+
+
+def _header_after_change(run: RunFolder, settings: Settings) -> dict[str, Any]:
+    change = {"after_step": run.last_step(), "changed": settings.differences(run.header())}
+    header = _rewritten(run.header(), settings)
+    return header | {"versions": versions(), "changes": [*header["changes"], change]}
+
+
+def _warn_of_other_versions(recorded: dict[str, str]) -> None:
+    installed = versions()
+    names = [name for name in recorded | installed if recorded.get(name) != installed.get(name)]
+    if names:
+        changed = (f"{name}: was {recorded.get(name)!r}, now {installed.get(name)!r}" for name in names)
+        log.warning("Resuming with other versions, so numbers may differ: %s.", "; ".join(changed))
 
 # %% ../../nbs/run_folder/06_writer.ipynb #b03cf335
 def _check_is_run_or_free(path: Path) -> None:
@@ -91,7 +97,7 @@ def _check_has_checkpoint(run: RunFolder) -> None:
         )
 
 # %% ../../nbs/run_folder/06_writer.ipynb #11893bd7
-def _take_over(run: RunFolder, settings: dict[str, Any], if_exists: str) -> dict[str, Any]:
+def _take_over(run: RunFolder, settings: Settings, if_exists: str) -> dict[str, Any]:
     """Do what `if_exists` says about the run in the folder, and return the header to go on with."""
     header = run.header()
     if if_exists == "overwrite":
@@ -99,20 +105,18 @@ def _take_over(run: RunFolder, settings: dict[str, Any], if_exists: str) -> dict
             remove(run.path / name)
         return _new_header(settings)
     _check_has_checkpoint(run)
-    changed = _changed_settings(header, settings)
+    changed = settings.differences(header)
     if changed and RunRecord(run.path).last_step() <= 0:
         set_aside_all(run)
         return header | _new_header(settings)
     if changed and if_exists == "continue":
-        changed_weights = _changed_weights(header, settings)
+        changed_weights = [line for line in changed if line.startswith("policy.weights")]
         if changed_weights:
             raise UsageError(f"A run cannot continue on other weights ({'; '.join(changed_weights)}). Use a new dir.")
         return _header_after_change(run, settings)
     _check_same_settings(run, settings)
-    changed_versions = differences(header["versions"], versions())
-    if changed_versions:
-        log.warning("Resuming with other versions, so numbers may differ: %s.", "; ".join(changed_versions))
-    return header
+    _warn_of_other_versions(header["versions"])
+    return _rewritten(header, settings) if settings.has_moved(header) else header
 
 
 def _warn_of_lost_steps(run: RunFolder) -> None:
@@ -197,10 +201,10 @@ def _backdate_changes(run: RunFolder) -> None:
 class RunWriter(RunFolder):
     """Creates or takes over a run. `if_exists` says what to do about one that is there, and `keep` has its limits."""
 
-    def __init__(self, path: PathLike, settings: dict[str, Any], if_exists: str, **keep: Limit) -> None:
+    def __init__(self, path: PathLike, settings: Settings | dict[str, Any], if_exists: str, **keep: Limit) -> None:
         super().__init__(path)
         check_name("if_exists", if_exists, ("resume", "continue", "overwrite"))
-        self.settings = json.loads(json.dumps(settings))
+        self.settings = settings if isinstance(settings, Settings) else Settings(settings)
         self._named_limits = named_limits(keep)
         self._limits = DEFAULT_LIMITS
         self._best: Row = {}
@@ -236,10 +240,10 @@ class RunWriter(RunFolder):
             _apply_limits(self, self._limits, self._best)
             marker.unlink()
 
-    def change_settings(self, settings: dict[str, Any]) -> None:
-        """Go on with other settings, and record the difference. The caller holds the lock."""
-        self.settings = json.loads(json.dumps(settings))
+    def record_change(self) -> None:
+        """Go on with the settings as they are now, and record the difference. The caller holds the lock."""
         _write_header(self, _header_after_change(self, self.settings))
+        self.settings.write_private(self.path)
         self._best = self.best()
 
     def _open(self, if_exists: str) -> None:
@@ -250,6 +254,8 @@ class RunWriter(RunFolder):
         if not file.exists() or header != self.header():
             self._replaced_header = file.read_bytes() if self.checkpoints() else None
             _write_header(self, header)
+        if header["version"] == VERSION:
+            self.settings.write_private(self.path)
         _warn_of_lost_steps(self)
 
     @contextmanager

@@ -16,6 +16,7 @@ from ..core.util.files import PathLike, atomic, copy_files, write_text
 from ..core.util.interrupts import interruptible
 from ..core.util.launcher import leads
 from ..run_folder.reader import RunFolder
+from ..run_folder.settings import read_private
 from ..stores import MemoryStore, SkillStore
 
 if TYPE_CHECKING:
@@ -115,7 +116,10 @@ def load_policy(run: RunFolder, step: int, model: PathLike | None = None, **opti
     from agentrl_wb.models.policy import Policy
 
     adapter = _adapter_folder(run, step)
-    return Policy(_base_model(run, model), adapter=adapter, **(_saved_options(run) | options))
+    saved = _saved_options(run)
+    if "template_kwargs" in saved and "template_kwargs" not in options:
+        saved["template_kwargs"] = read_private(run.path, run.header(), "template_kwargs", saved["template_kwargs"])
+    return Policy(_base_model(run, model), adapter=adapter, **(saved | options))
 
 
 def load_role_policy(run: RunFolder, name: str, step: int, **options: Any) -> Policy:

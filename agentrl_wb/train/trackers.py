@@ -32,7 +32,7 @@ class Tracker:
     def finish(self) -> None:
         """Send what is still waiting."""
 
-# %% ../../nbs/train/09_trackers.ipynb #d21bc5fe
+# %% ../../nbs/train/09_trackers.ipynb #e07625d5
 class TensorBoard(Tracker):
     """Writes events into the run's folder. See them with `tensorboard --logdir runs`."""
 
@@ -51,15 +51,16 @@ class TensorBoard(Tracker):
     def finish(self) -> None:
         self.writer.close()
 
-
+# %% ../../nbs/train/09_trackers.ipynb #b7b6e327
 class WandB(Tracker):
     """Weights & Biases. `options` go to `wandb.init`, as in `WandB(project="mine", mode="offline")`."""
 
     package = "wandb"
 
     def start(self, dir: Path, id: str, settings: dict[str, Any]) -> None:
-        ours = {"project": "agentrl_wb", "name": dir.parents[1].name, "id": id, "dir": dir, "config": settings}
-        self.run = extra("wandb", "wandb").init(**ours | {"resume": "allow", "reinit": "create_new"} | self.options)
+        defaults = {"project": "agentrl_wb", "name": dir.parents[1].name, "id": id, "dir": dir, "config": settings}
+        defaults |= {"resume": "allow", "reinit": "create_new"}
+        self.run = extra("wandb", "wandb").init(**defaults | self.options)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self.run.log(metrics, step=step, commit=True)
@@ -67,15 +68,16 @@ class WandB(Tracker):
     def finish(self) -> None:
         self.run.finish()
 
-
+# %% ../../nbs/train/09_trackers.ipynb #ecd9e96f
 class Trackio(Tracker):
     """trackio, which is local by default. `options` go to `trackio.init`. It reserves `time`, so that is `seconds`."""
 
     package = "trackio"
 
     def start(self, dir: Path, id: str, settings: dict[str, Any]) -> None:
-        ours = {"project": "agentrl_wb", "name": f"{dir.parents[1].name}-{id[:6]}", "config": settings}
-        self.run = extra("trackio", "trackio").init(**ours | {"resume": "allow", "embed": False} | self.options)
+        name = f"{dir.parents[1].name}-{id[:6]}"
+        defaults = {"project": "agentrl_wb", "name": name, "config": settings, "resume": "allow", "embed": False}
+        self.run = extra("trackio", "trackio").init(**defaults | self.options)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self.run.log({"seconds" if name == "time" else name: value for name, value in metrics.items()}, step=step)

@@ -19,9 +19,12 @@ from ..core.util.files import write_text
 from ..core.util.watchdog import Timeout, Watchdog
 from ..run_folder.reader import TRACKERS, RunFolder
 from ..run_folder.retention import Row
+from ..run_folder.sharing import public_settings
 from .trackers import TensorBoard, Tracker, Trackio, WandB
 
 _PATIENCE = 120.0  # seconds for one call
+
+# %% ../../nbs/train/10_tracking.ipynb #3e3fd25f
 _BY_NAME = {"tensorboard": TensorBoard, "wandb": WandB, "trackio": Trackio}
 
 
@@ -38,11 +41,16 @@ def make_trackers(given: Any) -> list[Tracker]:
 # %% ../../nbs/train/10_tracking.ipynb #50f1f255
 class _Feed:
     def __init__(self, tracker: Tracker, dir: Path) -> None:
-        self.tracker, self.dir, self.started, self.failed = tracker, dir, False, False
-        self.id, self.sent = uuid.uuid4().hex[:16], -1
+        self.tracker = tracker
+        self.dir = dir
+        self.started = False
+        self.failed = False
+        self.id = uuid.uuid4().hex[:16]
+        self.last_sent = -1
         with suppress(OSError, ValueError, LookupError, TypeError):
             note = json.loads((dir / "sent.json").read_bytes())
-            self.id, self.sent = str(note["id"]), int(note["step"])
+            self.last_sent = int(note["step"])
+            self.id = str(note["id"])
 
     def attempt(self, watchdog: Watchdog, work: Callable[..., None], *args: Any) -> None:
         try:
@@ -53,36 +61,43 @@ class _Feed:
                 log.warning(message, type(self.tracker).__name__, type(error).__name__, error)
             self.failed = True
 
-    def start(self, settings: dict[str, Any]) -> None:
-        self._note()
-        self.tracker.start(self.dir, self.id, settings)
+    def start(self, folder: RunFolder) -> None:
+        self._write_note()
+        self.tracker.start(self.dir, self.id, public_settings(folder.header()))
         self.started = True
 
     def send(self, row: Row) -> None:
-        self.tracker.log(row["step"], {k: v for k, v in row.items() if k != "step" and v is not None})
-        self.sent = row["step"]
+        metrics = {name: value for name, value in row.items() if name != "step" and value is not None}
+        self.tracker.log(row["step"], metrics)
+        self.last_sent = row["step"]
 
     def finish(self) -> None:
         self.tracker.finish()
-        self._note()
+        self._write_note()
 
-    def _note(self) -> None:
-        write_text(self.dir / "sent.json", json.dumps({"id": self.id, "step": self.sent}))
+    def _write_note(self) -> None:
+        write_text(self.dir / "sent.json", json.dumps({"id": self.id, "step": self.last_sent}))
+
+# %% ../../nbs/train/10_tracking.ipynb #5ccd767e
+def _feeds(trackers: Sequence[Tracker], folder: RunFolder) -> Iterator[_Feed]:
+    kinds = [type(tracker).__name__.lower() for tracker in trackers]
+    for place, (tracker, kind) in enumerate(zip(trackers, kinds, strict=True)):
+        earlier = kinds[:place].count(kind)
+        yield _Feed(tracker, folder.path / TRACKERS / (f"{kind}{earlier}" if earlier else kind))
 
 
 @contextmanager
 def tracking(trackers: Sequence[Tracker], folder: RunFolder, rows: Sequence[Row]) -> Iterator[Callable[[], None]]:
     """Give a function that sends the `rows` which the trackers have not had."""
-    kinds = [type(tracker).__name__.lower() for tracker in trackers]
-    names = [f"{kind}{kinds[:place].count(kind) or ''}" for place, kind in enumerate(kinds)]
-    feeds = [_Feed(tracker, folder.path / TRACKERS / name) for tracker, name in zip(trackers, names, strict=True)]
+    feeds = list(_feeds(trackers, folder))
 
     def catch_up() -> None:
         for feed in feeds:
             with Watchdog(_PATIENCE) as watchdog:
                 if not (feed.started or feed.failed):
-                    feed.attempt(watchdog, feed.start, folder.header()["settings"])
-                for row in rows[bisect_right(rows, feed.sent, key=lambda row: row["step"]) :]:
+                    feed.attempt(watchdog, feed.start, folder)
+                first_unsent = bisect_right(rows, feed.last_sent, key=lambda row: row["step"])
+                for row in rows[first_unsent:]:
                     if not feed.failed:
                         feed.attempt(watchdog, feed.send, row)
 
@@ -90,6 +105,7 @@ def tracking(trackers: Sequence[Tracker], folder: RunFolder, rows: Sequence[Row]
         catch_up()
         yield catch_up
     finally:
-        for feed in (feed for feed in feeds if feed.started):
-            with Watchdog(_PATIENCE) as watchdog:
-                feed.attempt(watchdog, feed.finish)
+        for feed in feeds:
+            if feed.started:
+                with Watchdog(_PATIENCE) as watchdog:
+                    feed.attempt(watchdog, feed.finish)

@@ -5,53 +5,64 @@
 # %% auto #0
 __all__ = ['model_card']
 
-# %% ../../nbs/views/15_card.ipynb #606a00ea
+# %% ../../nbs/views/15_card.ipynb #35c9d1fe
 import json
-import re
-from pathlib import PurePath
 from typing import Any
 
 from ..run_folder.reader import RunFolder
 from ..run_folder.retention import Row
+from ..run_folder.sharing import hub_name, public_changes, public_settings
 
-
-def _block(data: Any) -> str:
-    return f"```json\n{json.dumps(data, indent=2, ensure_ascii=False)}\n```"  # no line of JSON can close the fence
-
-
+# %% ../../nbs/views/15_card.ipynb #8e82b02a
 def _result(row: Row) -> str:
-    known = row.get("eval/success") is not None
-    success = f"{row['eval/success']:.1%} ({row['eval/low']:.1%} to {row['eval/high']:.1%})" if known else ""
-    reward = "" if row.get("eval/reward") is None else f"{row['eval/reward']:.3g}"
+    success = reward = ""
+    if row.get("eval/success") is not None:
+        success = f"{row['eval/success']:.1%} ({row['eval/low']:.1%} to {row['eval/high']:.1%})"
+    if row.get("eval/reward") is not None:
+        reward = f"{row['eval/reward']:.3g}"
     return f"| {row['step']:d} | {success} | {reward} | {row['eval/n']:.0f} |"
 
 
 def _results(rows: list[dict[str, Any]], step: int, chosen: bool) -> list[str]:
-    if not (shown := [row for row in rows if row["step"] in (0, step) and "eval/n" in row]):
+    evaluated = [row for row in rows if row["step"] in (0, step) and "eval/n" in row]
+    if not evaluated:
         return ["This step was not evaluated."]
     head = ["| Step | Greedy success (95% Wilson interval) | Mean return | Held-out tasks |", "|---|---|---|---|"]
-    notes = ["This step was not evaluated."] * (shown[-1]["step"] != step)
-    notes += ["This step was chosen as the best on these same tasks, so its figure is optimistic."] * chosen
-    return ["\n".join([*head, *map(_result, shown)]), *notes]
+    paragraphs = ["\n".join([*head, *map(_result, evaluated)])]
+    if evaluated[-1]["step"] != step:
+        paragraphs.append("This step was not evaluated.")
+    if chosen:
+        paragraphs.append("This step was chosen as the best on these same tasks, so its figure is optimistic.")
+    return paragraphs
+
+# %% ../../nbs/views/15_card.ipynb #717b531f
+def _front_matter(model: str, merged: bool) -> str:
+    lines = [f"library_name: {'transformers' if merged else 'peft'}", "pipeline_tag: text-generation"]
+    lines.append("tags: [agentrl_wb, lora]")
+    if hub_name(model):
+        lines.append(f"base_model: {json.dumps(model)}")
+    return "\n".join(["---", *lines, "---"])
+
+# %% ../../nbs/views/15_card.ipynb #ef268223
+def _block(data: Any) -> str:
+    return f"```json\n{json.dumps(data, indent=2, ensure_ascii=False)}\n```"  # no line of JSON can close the fence
 
 
 def model_card(folder: RunFolder, step: int, merged: bool, chosen: bool) -> str:
     """The README of the checkpoint at `step`, which may have been `chosen` by its evaluation."""
-    header, rows = folder.header(), folder.rows()
-    weights = header["settings"]["policy"]["weights"]
-    on_hub = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", weights["model"])
-    weights["model"] = weights["model"] if on_hub else PurePath(weights["model"]).name
-    front = [f"library_name: {'transformers' if merged else 'peft'}", "pipeline_tag: text-generation"]
-    front += ["tags: [agentrl_wb, lora]", *[f"base_model: {json.dumps(weights['model'])}"] * bool(on_hub)]
+    header = folder.header()
+    rows = folder.rows()
     episodes = sum(row.get("episodes") or 0 for row in rows if row["step"] <= step)
-    parts = [
-        "\n".join(["---", *front, "---"]),
-        f"# {'A model with a merged LoRA adapter' if merged else 'A LoRA adapter'}",
-        f"Trained with agentrl_wb for {step} steps" + f", on {episodes:,.0f} episodes" * bool(episodes) + ". "
-        "It was measured only on the tasks below. The licence of its base model applies.",
-        *["## Results", *_results(rows, step, chosen)],
-        *["## Settings", _block(header["settings"])],
-        *["## Changes during the run", _block(header["changes"])] * bool(header["changes"]),
-        *["## Versions", _block(header["versions"])],
+    length = f"{step} steps, on {episodes:,.0f} episodes" if episodes else f"{step} steps"
+    paragraphs = [
+        _front_matter(header["settings"]["policy"]["weights"]["model"], merged),
+        "# A model with a merged LoRA adapter" if merged else "# A LoRA adapter",
+        f"Trained with agentrl_wb for {length}. It was measured only on the tasks below. "
+        "The licence of its base model applies.",
     ]
-    return "\n\n".join(parts) + "\n"
+    paragraphs += ["## Results", *_results(rows, step, chosen)]
+    paragraphs += ["## Settings", _block(public_settings(header))]
+    if header["changes"]:
+        paragraphs += ["## Changes during the run", _block(public_changes(header))]
+    paragraphs += ["## Versions", _block(header["versions"])]
+    return "\n\n".join(paragraphs) + "\n"

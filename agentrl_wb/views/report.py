@@ -7,17 +7,39 @@ __all__ = ['report_html']
 
 # %% ../../nbs/views/11_report.ipynb #78201e35
 import json
+import re
+from dataclasses import replace
+from pathlib import PureWindowsPath
 
 from ..analysis.diagnosis import diagnose
 from ..analysis.evaluation import Evaluation
 from ..core.html import render
+from ..core.records import Episode
 from ..core.rollouts import Rollouts
 from ..run_folder.reader import RunFolder
+from ..run_folder.sharing import public_changes, public_settings
 from .branches import tree
 from .browser import folded
 from .curves import curves
 from .style import data_url
 from .view import PAGE
+
+# %% ../../nbs/views/11_report.ipynb #aed1cba3
+_TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n((?: .*\n)+)([\w.]+)(?::|$)", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+), in ([\w<>]+)$', re.MULTILINE)
+
+
+def _outline(traceback: str) -> str:
+    lines = []
+    for frames, exception in _TRACEBACK.findall(traceback):
+        for file, line, function in _FRAME.findall(frames)[-1:]:
+            lines.append(f"{exception} in {function} ({PureWindowsPath(file).name}, line {line})")
+    return "\n".join([*lines, "The full traceback is in the run's episodes."])
+
+
+def _shown(episodes: list[Episode]) -> list[Episode]:
+    """The first eight `episodes`, with their tracebacks in outline."""
+    return [replace(item, error=_outline(item.error)) if item.failed and item.error else item for item in episodes[:8]]
 
 # %% ../../nbs/views/11_report.ipynb #70682689
 _BODY = """\
@@ -39,10 +61,10 @@ _BODY = """\
 <details><summary>Step {{ step }}</summary><div style="margin-left:1em">{{ html | safe }}</div></details>
 {% endfor %}
 <h2>Settings</h2>
-<details><summary>run.json</summary><pre style="overflow-x:auto;font-size:13px">{{ header }}</pre></details>
+<details><summary>From run.json</summary><pre style="overflow-x:auto;font-size:13px">{{ header }}</pre></details>
 """
 
-
+# %% ../../nbs/views/11_report.ipynb #89497df1
 def _spread_out(folder: RunFolder, kind: str, count: int) -> dict[int, Rollouts]:
     """The episodes of up to `count` steps, from the first to the last."""
     steps = folder.steps_with(kind)
@@ -52,19 +74,22 @@ def _spread_out(folder: RunFolder, kind: str, count: int) -> dict[int, Rollouts]
 
 def report_html(folder: RunFolder) -> str:
     """The report of the run in `folder`."""
-    header, rows, ends = folder.header(), folder.rows(), _spread_out(folder, "eval", 2)
-    groups = {step: found[0] for step, found in _spread_out(folder, "train", 5).items() if found}
+    header = folder.header()
+    rows = folder.rows()
+    public = {"settings": public_settings(header), "versions": header["versions"], "changes": public_changes(header)}
+    evaluations = _spread_out(folder, "eval", 2)
+    groups = {step: rollouts[0] for step, rollouts in _spread_out(folder, "train", 5).items() if rollouts}
     body = render(
         _BODY,
         name=folder.path.name,
-        model=header["settings"]["policy"]["weights"]["model"],
+        model=public["settings"]["policy"]["weights"]["model"],
         step=max(folder.last_step(), 0),
         seconds=sum(row.get("time") or 0 for row in rows),
-        results={step: Evaluation(rollouts) for step, rollouts in ends.items()},
+        results={step: Evaluation(rollouts) for step, rollouts in evaluations.items()},
         diagnosis=diagnose(rows)._repr_html_(),
         image=data_url(curves(rows), dpi=160) if rows else "",
-        held_out=[folded(f"Step {step}", found.episodes[:8]) for step, found in ends.items()],
-        training={step: tree(group).html() + folded("Episodes", group.episodes[:8]) for step, group in groups.items()},
-        header=json.dumps(header, indent=2, ensure_ascii=False),
+        held_out=[folded(f"Step {step}", _shown(rollouts.episodes)) for step, rollouts in evaluations.items()],
+        training={step: tree(g).html() + folded("Episodes", _shown(g.episodes)) for step, g in groups.items()},
+        header=json.dumps(public, indent=2, ensure_ascii=False),
     )
     return render(PAGE, title=folder.path.name, body=body)

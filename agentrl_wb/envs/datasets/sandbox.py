@@ -53,6 +53,7 @@ class Sandbox:
     seconds: float = 10.0
     megabytes: int = 1024
     required: bool = True
+    _unrecorded = ("required",)  # it says what this machine must have, and changes no verdict
 
     def __post_init__(self) -> None:
         check_range("seconds", self.seconds, 0.1)

@@ -22,6 +22,7 @@ from ...core.util.files import PathLike
 from .data_env import DataEnv, sample
 from .queries import Result, column_match, is_ordered, run_query, same_result
 from ..tools.tool_env import ToolEnv
+from ...run_folder.digests import file_digest
 from ...tasks.fields import field
 from ...tasks.grading import is_blank
 
@@ -55,7 +56,7 @@ class TextToSQL(DataEnv, ToolEnv):
     With `partial_credit`, a wrong answer earns its column match in place of 0.
     """
 
-    shared = ("splits", "databases")
+    _unrecorded = ("databases",)  # the folder may move, so a run records the files' contents
 
     def __init__(
         self,
@@ -115,6 +116,13 @@ class TextToSQL(DataEnv, ToolEnv):
     def expert(self) -> str:
         query = self.task.data["query"]
         return "SELECT NULL" if is_blank(query) else query
+
+    def _recorded_data(self) -> dict[str, Any]:
+        if self.databases is None:
+            return {}
+        names = {task.data["db_id"] for task in self.splits["all"]}
+        files = (self.databases / name / f"{name}.sqlite" for name in names)
+        return {"database_files": {file.name: file_digest(file, 2**20) for file in files if file.is_file()}}
 
     def _file(self, name: str) -> Path:
         if not (file := (self.databases or _sample_databases()) / name / f"{name}.sqlite").is_file():

@@ -18,6 +18,7 @@ import torch
 from ...core.util.errors import UsageError
 from ..local.head import Head
 from .backends import Placement
+from .identity import model_digest
 from .with_unsloth import import_unsloth, load_with_unsloth
 
 # %% ../../../nbs/models/weights/02_loading.ipynb #b50f6f26
@@ -40,6 +41,7 @@ class Base:
     engine_kwargs: dict[str, Any]
 
     def __post_init__(self) -> None:
+        self.digest = model_digest(self.name)  # now, as the folder may be moved or changed once it is loaded
         self.config = self.model.config.get_text_config(decoder=True)
         self.head = Head(self.model.get_output_embeddings(), self.config)
         unsloth_limit = getattr(self.model, "max_seq_length", 2**31)  # unsloth cuts sequences there

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from ...core.util.errors import UsageError
-from ...run_folder.fingerprint import is_users
+from ...run_folder.definitions import is_users
 
 # %% ../../../nbs/sampling/workers/04_packing.ipynb #441b9445
 def _is_single_file(module: Any) -> bool:

@@ -1,0 +1,268 @@
+"""A run goes on as it began, after the library's defaults have changed or its model has moved."""
+
+import inspect
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import Guess, defined, tiny
+from safetensors.torch import load_file, save_file
+
+import agentrl_wb as wb
+
+FORMATS = Path(__file__).parent / "formats"
+SMALL = {"tasks_per_step": 1, "eval_tasks": 0}
+
+
+def change_default(monkeypatch, definition, name, value):
+    """Do what an edit of the signature would."""
+    function = inspect.unwrap(definition.__init__ if inspect.isclass(definition) else definition)
+    if name in (function.__kwdefaults__ or {}):
+        monkeypatch.setitem(function.__kwdefaults__, name, value)
+        return
+    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+    defaults = dict(zip(positional[-len(function.__defaults__) :], function.__defaults__, strict=True))
+    assert name in defaults
+    monkeypatch.setattr(function, "__defaults__", tuple((defaults | {name: value}).values()))
+
+
+def adapter(run):
+    return (run.dir / "adapter/adapter_model.safetensors").read_bytes()
+
+
+def trainer(dir, env=None, **keywords):
+    return wb.Trainer(wb.Policy(tiny("llama"), dtype="float32"), env or Guess(), dir=dir, **SMALL | keywords)
+
+
+def with_skills():
+    return wb.recipes.jerp(wb.stores.SkillStore())
+
+
+CHANGES = {
+    "lr": (wb.Trainer, "lr", 1e-2, dict),
+    "group size": (wb.Trainer, "group_size", 3, dict),
+    "credit": (wb.Trainer, "credit", "rloo", dict),
+    "epochs": (wb.Trainer, "epochs", 2, dict),
+    "temperature": (wb.Sampling, "temperature", 0.5, dict),
+    "estimator": (wb.credit.GRPO, "eps", 0.5, dict),
+    "inner estimator": (wb.credit.GRPO, "eps", 0.5, lambda: {"credit": wb.credit.ByVariant()}),
+    "loss": (wb.losses.Clipped, "aggregation", "seq-mean-token-sum", dict),
+    "buffer": (wb.losses.Replay, "capacity", 2, lambda: {"losses": [wb.losses.Replay()]}),
+    "env": (wb.envs.Courier, "places", 2, lambda: {"env": wb.envs.Courier()}),
+    "derived": (wb.envs.GuessNumber, "high", 9, lambda: {"env": wb.envs.GuessNumber()}),
+    "mixture": (wb.envs.GuessNumber, "high", 9, lambda: {"env": wb.envs.Mixture({"a": wb.envs.GuessNumber()})}),
+    "recipe": (wb.recipes.t_star, "weight", 5.0, wb.recipes.t_star),
+    "recipe with a store": (wb.recipes.jerp, "k", 1, with_skills),
+    "reward": (wb.rewards.repetition, "same_state", False, lambda: {"rewards": [wb.rewards.repetition()]}),
+    "rank": (wb.Policy, "lora_rank", 4, dict),
+    "layers": (wb.Policy, "lora_layers", 0.5, dict),
+}
+
+
+def train_with_a_twin(tmp_path, keywords):
+    """Leave one run after a step, and return its twin after two."""
+    unbroken = trainer(tmp_path / "unbroken", **keywords())
+    unbroken.fit(1)
+    shutil.copytree(tmp_path / "unbroken", tmp_path / "run")
+    run = unbroken.fit(2)
+    assert run.metrics["grad_norm"].iloc[-1] > 0
+    return run
+
+
+@pytest.mark.parametrize("case", CHANGES)
+def test_a_run_keeps_a_default_that_has_changed(case, tmp_path, monkeypatch, caplog):
+    definition, name, value, keywords = CHANGES[case]
+    unbroken = train_with_a_twin(tmp_path, keywords)
+    change_default(monkeypatch, definition, name, value)
+    run = trainer(tmp_path / "run", **keywords()).fit(2)
+    assert adapter(run) == adapter(unbroken)
+    assert (run.dir / "run.json").read_text() == (unbroken.dir / "run.json").read_text()
+    (said,) = [message for message in caplog.messages if "defaults have changed" in message]
+    assert f"{name}=" in said
+    assert trainer(tmp_path / "new", **keywords()).fit(0).settings != run.settings
+
+
+@pytest.mark.parametrize("extra", [False, True])
+def test_a_run_keeps_the_default_losses(extra, tmp_path, monkeypatch):
+    def keywords():
+        return {"losses": [*wb.losses.defaults(), wb.losses.KL()]} if extra else {}
+
+    unbroken = train_with_a_twin(tmp_path, keywords)
+    monkeypatch.setattr(wb.losses.defaults, "__code__", eval("lambda: [GSPO()]").__code__)
+    assert wb.losses.defaults() == [wb.losses.GSPO()]
+    assert adapter(trainer(tmp_path / "run", **keywords()).fit(2)) == adapter(unbroken)
+
+
+def test_a_run_keeps_a_class_attribute_and_the_users_objects_stay(tmp_path, monkeypatch):
+    unbroken = train_with_a_twin(tmp_path, lambda: {"env": wb.envs.Courier(2)})
+    monkeypatch.setattr(wb.envs.Courier, "max_turns", 1)
+    change_default(monkeypatch, wb.credit.GRPO, "eps", 0.5)
+    env, credit = wb.envs.Courier(2), wb.credit.GRPO()
+    assert adapter(trainer(tmp_path / "run", env, credit=credit).fit(2)) == adapter(unbroken)
+    assert (env.max_turns, credit.eps) == (1, 0.5)
+
+
+def test_imitation_keeps_its_learning_rate(policy, tmp_path, monkeypatch):
+    shown = wb.rollout(wb.Expert(), wb.envs.Courier(), 2, 1)
+    first = wb.imitate(policy, shown, dir=tmp_path).metrics["lr"][0]
+    change_default(monkeypatch, wb.imitate, "lr", 0.5)
+    assert wb.imitate(policy, shown, epochs=2, dir=tmp_path).metrics["lr"].tolist() == [first, first]
+
+
+def test_an_argument_that_was_dropped_or_changed_is_still_refused(tmp_path, monkeypatch):
+    trainer(tmp_path / "explicit", lr=0.01, credit=wb.credit.GRPO(eps=0.1)).fit(1)
+    trainer(tmp_path / "default").fit(1)
+    change_default(monkeypatch, wb.Trainer, "lr", 1e-3)
+    change_default(monkeypatch, wb.credit.GRPO, "eps", 0.5)
+    with pytest.raises(wb.UsageError, match=r"credit.eps: was 0.1, now 0.5\n  lr: was 0.01, now 0.001"):
+        trainer(tmp_path / "explicit")
+    with pytest.raises(wb.UsageError, match=r"credit.eps: was 1e-06, now 0.2\n  lr: was 0.0002, now 0.02"):
+        trainer(tmp_path / "default", lr=0.02, credit=wb.credit.GRPO(eps=0.2))
+
+
+def test_continuing_keeps_the_old_defaults_unless_told_otherwise(tmp_path, monkeypatch):
+    trainer(tmp_path).fit(1)
+    change_default(monkeypatch, wb.Trainer, "lr", 1e-3)
+    trainer(tmp_path, group_size=2, if_exists="continue").fit(2)
+    trainer(tmp_path, group_size=2).fit(3)
+    run = trainer(tmp_path, group_size=2, lr=float("1e-3"), if_exists="continue").fit(4)
+    assert run.metrics["lr"].tolist() == [2e-4, 2e-4, 2e-4, 1e-3]
+
+
+def test_a_default_that_cannot_be_put_back_is_named(tmp_path, monkeypatch):
+    trainer(tmp_path, stores=[wb.stores.SkillStore()]).fit(1)
+    change_default(monkeypatch, wb.stores.SkillStore, "duplicate", 0.5)
+    with pytest.raises(wb.UsageError, match=r"pass the old value: duplicate=0.95 for SkillStore"):
+        trainer(tmp_path, stores=[wb.stores.SkillStore()])
+    assert trainer(tmp_path, stores=[wb.stores.SkillStore(duplicate=0.95)]).fit(2).step == 2
+
+
+def test_a_changed_default_inside_the_users_code_is_named(tmp_path, monkeypatch, caplog):
+    credit = defined("thing = lambda rollouts: wb.credit.GRPO()(rollouts)")
+    trainer(tmp_path, credit=credit).fit(1)
+    change_default(monkeypatch, wb.credit.GRPO, "eps", 0.5)
+    trainer(tmp_path, credit=credit)
+    assert "Your code uses defaults" in caplog.text and "eps=1e-06 for GRPO" in caplog.text
+
+
+def sample(version, tmp_path, name="run"):
+    return shutil.copytree(FORMATS / f"run-v{version}", tmp_path / name)
+
+
+def resume_sample(folder, model=None, **keywords):
+    policy = wb.Policy(model or tiny("llama"), dtype="float32", lora_rank=1, lora_layers=0.5)
+    options = {"tasks_per_step": 1, "group_size": 4, "eval_tasks": 2, "lr": 0.01, "dir": folder}
+    return wb.Trainer(policy, wb.envs.Courier(places=2), **options | keywords).fit(2)
+
+
+def name_model(folder, model):
+    header = json.loads((folder / "run.json").read_text())
+    header["settings"]["policy"]["weights"] |= {"model": str(model), "digest": None}
+    (folder / "run.json").write_text(json.dumps(header))
+    return folder
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_sample_keeps_the_defaults_of_its_release(version, tmp_path, monkeypatch):
+    expected = resume_sample(name_model(sample(version, tmp_path, "unbroken"), tiny("llama")))
+    change_default(monkeypatch, wb.Trainer, "credit", "rloo")
+    change_default(monkeypatch, wb.Trainer, "epochs", 2)
+    change_default(monkeypatch, wb.credit.GRPO, "eps", 0.5)
+    change_default(monkeypatch, wb.Sampling, "temperature", 0.5)
+    change_default(monkeypatch, wb.envs.Courier, "choices", False)
+    monkeypatch.setattr(wb.losses.defaults, "__code__", eval("lambda: [GSPO()]").__code__)
+    assert adapter(resume_sample(name_model(sample(version, tmp_path), tiny("llama")))) == adapter(expected)
+
+
+NEW_FIELDS = {
+    "core/sampler.py": ("    batch_size: int = 64", "\n    added: float = 1.0"),
+    "credit/grpo.py": ('    episode_stats: str = "episodes"', "\n    added: tuple = ()"),
+    "envs/toys/courier.py": ("choices: bool = True", ", fog: int = 0"),
+    "envs/toys/courier.py ": ("fog: int = 0) -> None:", "\n        self._weather = ['fog'] * fog"),
+    "models/policy.py": ("        load_in_4bit: bool = False,", "\n        added: int = 0,"),
+    "models/policy.py ": ('"packing": policy.packing', ', "added": 0'),
+    "train/trainer.py": ("        eval_every: int = 10,", "\n        lag: int = 0,"),
+    "train/trainer.py ": ('{"policy": given.policy,', ' "lag": lag,'),
+}
+LATER_RELEASE = """
+import sys, pytest, agentrl_wb as wb
+assert wb.Sampling().added == 1
+policy = wb.Policy(sys.argv[1], dtype="float32", lora_rank=1, lora_layers=0.5)
+for dir in sys.argv[2:]:
+    usual = dict(env=wb.envs.Courier(2), tasks_per_step=1, group_size=4, eval_tasks=2, lr=0.01, dir=dir)
+    assert wb.Trainer(policy, **usual).fit(2, progress=False).step == 2
+    others = {"sampling": wb.Sampling(added=2), "credit": wb.credit.GRPO(added=(1,)), "env": wb.envs.Courier(2, fog=1)}
+    for name, value in (others | {"lag": 1}).items():
+        with pytest.raises(wb.UsageError, match=f"settings:\\n  {name}"):
+            wb.Trainer(policy, **usual | {name: value})
+"""
+
+
+def test_a_release_may_add_fields(tmp_path):
+    package = shutil.copytree(Path(wb.__file__).parent, tmp_path / "agentrl_wb")
+    for name, (old, addition) in NEW_FIELDS.items():
+        source = (package / name.strip()).read_text()
+        assert old in source, name
+        (package / name.strip()).write_text(source.replace(old, old + addition, 1))
+    runs = [name_model(sample(version, tmp_path, f"v{version}"), tiny("llama")) for version in (1, 2)]
+    subprocess.run([sys.executable, "-c", LATER_RELEASE, tiny("llama"), *runs], cwd=tmp_path, check=True)
+
+
+def with_other_weights(model):
+    tensors = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
+    tensors["model.norm.weight"] *= 1.1
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+    return model
+
+
+def test_a_moved_model_resumes_and_is_found(train, tmp_path):
+    def make(model):
+        policy = wb.Policy(model, dtype="float32")
+        return train(policy=policy, credit=wb.credit.GAE(policy=policy))
+
+    first = shutil.copytree(tiny("llama"), tmp_path / "first")
+    make(first).fit(1)
+    run = make(first.rename(tmp_path / "moved")).fit(2)
+    assert run.policy().name == str(tmp_path / "moved")
+    assert json.loads((run.dir / "run.json").read_text())["changes"] == []
+
+
+@pytest.mark.parametrize("changed", ["weights", "template"])
+def test_another_model_at_the_same_path_is_refused(changed, train, tmp_path):
+    model = shutil.copytree(tiny("llama"), tmp_path / "model")
+    train(policy=wb.Policy(model)).fit(1)
+    if changed == "weights":
+        with_other_weights(model)
+    else:
+        (model / "chat_template.jinja").write_text("Hi. " + (model / "chat_template.jinja").read_text())
+    for if_exists in ("resume", "continue"):
+        with pytest.raises(wb.UsageError, match=r"policy\.weights\.digest"):
+            train(policy=wb.Policy(model), if_exists=if_exists)
+
+
+def test_a_models_digest_does_not_depend_on_its_dtype():
+    narrow, wide = (wb.Policy(tiny("llama"), dtype=dtype).settings["weights"] for dtype in ("bfloat16", "float32"))
+    assert narrow["digest"] == wide["digest"] is not None
+
+
+@pytest.mark.parametrize("evidence", ["old folder", "log-probs"])
+def test_a_version_1_run_follows_its_model(evidence, tmp_path):
+    folder = sample(1, tmp_path)
+    if evidence == "old folder":
+        name_model(folder, shutil.copytree(tiny("llama"), tmp_path / "old"))
+    other = with_other_weights(shutil.copytree(tiny("llama"), tmp_path / "other"))
+    with pytest.raises(wb.UsageError, match="other weights"):
+        resume_sample(folder, other, if_exists="continue")
+    assert resume_sample(folder).policy().name == wb.Policy(tiny("llama")).name
+    assert resume_sample(folder).step == 2
+
+
+def test_without_evidence_the_user_vouches_for_the_model(tmp_path, caplog):
+    folder = sample(1, tmp_path)
+    shutil.rmtree(folder / "episodes")
+    with pytest.raises(wb.UsageError, match=r"policy\.weights\.model"):
+        resume_sample(folder)
+    assert resume_sample(folder, if_exists="continue").step == 2 and "Nothing shows whether" in caplog.text
