@@ -3589,6 +3589,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'agentrl_wb/run_folder/fingerprint.py'),
                                                    'agentrl_wb.run_folder.fingerprint._policy': ( 'run_folder/fingerprint.html#_policy',
                                                                                                   'agentrl_wb/run_folder/fingerprint.py'),
+                                                   'agentrl_wb.run_folder.fingerprint._size': ( 'run_folder/fingerprint.html#_size',
+                                                                                                'agentrl_wb/run_folder/fingerprint.py'),
                                                    'agentrl_wb.run_folder.fingerprint._task_fields': ( 'run_folder/fingerprint.html#_task_fields',
                                                                                                        'agentrl_wb/run_folder/fingerprint.py'),
                                                    'agentrl_wb.run_folder.fingerprint._with_class': ( 'run_folder/fingerprint.html#_with_class',

@@ -54,12 +54,17 @@ IMPORTS = "import re, enum, functools, types, dataclasses, numpy as np, pandas a
         "thing = A(['page'] * 100 + ['X'])",
         "class A(wb.Env):\n    shared = ('corpus',)\n    corpus = np.arange(X)\nthing = A()",
         "class A(wb.Env):\n    def load(self, pages): self.pages = pages\nthing = A()\nthing.load([X])",
-        "class A(wb.Agent):\n    def __init__(self, n): self.left = n\n    def act(self, o): self.left -= 1\nthing = A(X)",
+        "class A(wb.Agent):\n    def __init__(self, n): self.left = n\n"
+        "    def act(self, o): self.left -= 1\nthing = A(X)",
         "class R:\n    def __init__(self, start): self.n = start\n    def __call__(self, e): self.n /= 2\nthing = R(X)",
         "class R:\n    budget = X\n    def __call__(self, e): self.budget -= 1\nthing = R()",
         "class R:\n    __slots__ = ('n',)\n    def __init__(self, n): self.n = n\nthing = R(X)",
         "n = X\nclass R:\n    def __init__(self): self.n = n\n    def __call__(self, e): self.n -= 1\nthing = R()",
         "class R:\n    def run_settings(self): return {'version': X}\nthing = R()",
+        "thing = Guess()\nthing.rng = np.random.default_rng(X)",
+        "class Node: pass\nnodes = [Node() for _ in range(300)]\n"
+        "for n, node in enumerate(nodes): node.next = nodes[n - 9 : n] or nodes[-9:]\n"
+        "nodes[-1].weight = X\nthing = Guess()\nthing.start = nodes[0]",
         "import torch\nW = torch.tensor([X])\nthing = lambda e: W.sum()",
         "thing = wb.envs.SearchQA()\nthing.splits['test'][0].data['answer'] = 'X'",
         "thing = wb.envs.SearchQA()\nthing.index.passages.append(('a', 'X'))",
@@ -111,6 +116,9 @@ def test_moving_code_or_raising_a_limit_is_no_edit():
         "model = None\n    def reset(self, task): self.model = self.model or 'loaded'",
         "shared = ('log',)\n    def __init__(self, log=None): self.log = log or []\n"
         "    def step(self, a): self.log.append(a)",
+        "shared = ('log',)\n    def __init__(self, log=None): self.log = log or []\n"
+        "    def step(self, a): self.log += [a]",
+        "seen = []\n    def step(self, a): self.seen += [a]",
         "shared = ('log',)\n    def __init__(self): self.log = LOG\n    def step(self, a): self.log.append(a)",
     ],
 )

@@ -87,6 +87,7 @@ class Usage:
         self.never_settings = _never_settings(kind)
         self.changed = _changed(using)
         self.edited = {name for function in using for name in effects(function).edited}
+        self.augmented = {name for function in using for name in effects(function).augmented}
         self.read = {name for function in using for name in effects(function).read}
 
         constructed = _changed(constructing)
@@ -100,18 +101,20 @@ class Usage:
         resetting = code.reached(["reset"], lambda function: always_run(function)[1])
         self.overwritten_by_reset = {name for function in resetting for name in always_run(function)[0]}
         self.changed_by_reset = _changed(code.reached(["reset"], _mentioned))
-        self.class_settings = _class_settings(kind, self.edited | self.never_settings)
+        self.class_settings = _class_settings(kind, self)
 
 
-def _class_settings(kind: type, left_out: set[str]) -> dict[str, Any]:
+def _class_settings(kind: type, usage: Usage) -> dict[str, Any]:
     """The attributes in the bodies of the user's classes, but for those that all instances change together."""
     counters = {name for method in methods(kind) for name in effects(method.value).assigned_elsewhere}
-    return {
-        name: value
-        for owner, name, value in members(kind)
-        if is_users(owner) and name not in left_out | counters and not name.startswith("__")
-        if not isinstance(value, MemberDescriptorType)
-    }
+    left_out = usage.never_settings | usage.edited | counters
+    settings = {}
+    for owner, name, value in members(kind):
+        grows = name in usage.augmented and isinstance(value, list | set | dict)
+        is_special = name.startswith("__") or isinstance(value, MemberDescriptorType)
+        if is_users(owner) and not (name in left_out or grows or is_special):
+            settings[name] = value
+    return settings
 
 # %% ../../nbs/run_folder/07_attributes.ipynb #09ef0b51
 def _is_setting(name: str, value: Any, usage: Usage, shared: list[str]) -> bool:
@@ -119,7 +122,7 @@ def _is_setting(name: str, value: Any, usage: Usage, shared: list[str]) -> bool:
         return False
     if name not in usage.changed:
         return True
-    if name in shared and name in usage.edited:
+    if name in shared and name in usage.edited | usage.augmented and not isinstance(value, int | float | str):
         return False
     if not usage.is_prototype:
         return name in usage.from_arguments

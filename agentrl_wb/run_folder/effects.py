@@ -19,6 +19,7 @@ from .bytecode import ATTRIBUTE_LOADS, bodies, edited_loads, instructions, start
 @dataclass(frozen=True)
 class Effects:
     assigned: set[str]  # self.x = 1, or self.x += 1
+    augmented: set[str]  # only the second, which edits a list in place
     assigned_elsewhere: set[str]  # other.x = 1
     edited: set[str]  # self.x[key] = 1, or self.x.append(1)
     read: set[str]  # for any other purpose than changing it
@@ -45,7 +46,8 @@ def effects(method: FunctionType) -> Effects:
     attributes = [load for load in loads if load.opname in ATTRIBUTE_LOADS]
     read = {load.argval for load in attributes if start_of(load) not in changes}
     called = {load.argval for load in attributes if _is_call(load)}
-    return Effects(assigned, assigned_elsewhere, {edit.argval for edit in edits}, read, called)
+    augmented = assigned & {load.argval for load in attributes if start_of(load) in changes}
+    return Effects(assigned, augmented, assigned_elsewhere, {edit.argval for edit in edits}, read, called)
 
 # %% ../../nbs/run_folder/06_effects.ipynb #40c20e76
 def _in_order(method: FunctionType) -> Iterator[tuple[dis.Instruction, bool]]:

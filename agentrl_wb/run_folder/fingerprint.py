@@ -37,6 +37,8 @@ from .wear import Snapshot
 Adjust: TypeAlias = Callable[[Any, dict[str, Any]], dict[str, Any]]  # edits the settings of an object
 API_KEY = "[an API key]"  # stands for any value under such a name, so that a key can be rotated
 _SHORT = 32  # a longer list or dict becomes one digest
+_LARGEST = 500  # and so does anything with more values than this inside a part
+_DEEPEST = 60
 
 # %% ../../nbs/run_folder/10_fingerprint.ipynb #809b0e01
 class Describer:
@@ -50,18 +52,24 @@ class Describer:
         self.task_lists = {} if task_lists is None else task_lists
         self.met: set[Any] = set()  # the library's classes and functions among the values
         self.named_in_code: set[Any] = set()  # and those that the user's code names
-        self.usage = functools.cache(Usage)
+        self.usage: Callable[[Any], Usage] = functools.cache(Usage)
         self.code_digests: dict[type, Name | None] = {}
         self.state: dict[int, Any] = {}  # the values that objects hold as state, by id
         self._inside: set[int] = set()
+        self._done: dict[int, tuple[Any, Any]] = {}  # holding a value keeps its id taken
 
     def __call__(self, value: Any) -> Any:
         if value is None or type(value) in (str, int, bool):
             return value
-        if id(value) in self._inside:
+        if id(value) in self._inside or len(self._inside) > _DEEPEST:
             return Name("...")
-        with self.inside(value):
-            return _described(value, self)
+        if id(value) not in self._done:
+            with self.inside(value):
+                description = _described(value, self)
+            if len(self._inside) > 2 and _size(description) > _LARGEST:
+                description = Name(digest(description))
+            self._done[id(value)] = (value, description)
+        return self._done[id(value)][1]
 
     @contextmanager
     def inside(self, value: Any) -> Iterator[None]:
@@ -76,6 +84,12 @@ class Describer:
         keys = (key if isinstance(key, str) else json.dumps(self(key)) for key in values)
         pairs = zip(keys, values.values(), strict=True)
         return {key: Name(API_KEY) if is_api_key(key, value) else self(value) for key, value in pairs}
+
+
+def _size(description: Any) -> int:
+    if isinstance(description, dict):
+        return sum(map(_size, description.values()))
+    return sum(map(_size, description)) if isinstance(description, list) else 1
 
 
 def is_api_key(name: Any, value: Any) -> bool:
@@ -258,6 +272,9 @@ def _data(value: Any, describer: Describer) -> Any:
         return f"{value.pattern!r}, flags {value.flags}"
     if isinstance(value, bytes | bytearray):
         return hashlib.sha256(value).hexdigest()
+    if isinstance(value, np.random.Generator):  # by its seed, unless the system chose that
+        seed = getattr(value.bit_generator.seed_seq, "entropy", None)
+        return Fields({"class": Name("Generator"), "seed": seed if isinstance(seed, int) and seed < 2**64 else None})
     if isinstance(value, SimpleNamespace):
         return describer(vars(value))
     if hasattr(value, "to_csv") and hasattr(value, "iloc"):  # a pandas table or row

@@ -95,7 +95,7 @@ def with_arguments(part: Any, changes: Mapping[str, Any]) -> Any:
 
 
 def _with_stored_arguments(part: Any, changes: Mapping[str, Any]) -> Any:
-    """Without the constructor, set the attributes. This is safe if a run compares all that could be derived from them."""
+    """Set the attributes directly. This is safe if a run compares all that could be derived from them."""
     names = [stored_name(part, parameter) for parameter in changes]
     if None in names or hasattr(part, "_unrecorded"):
         return None

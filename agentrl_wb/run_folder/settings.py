@@ -136,7 +136,7 @@ _UNUSED = {"stores": encoded(()), "roles": encoded(()), "epochs": 1, "minibatche
 
 def _without_defaults(settings: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """`settings`, less those that have these encoded `defaults`."""
-    usual = {name: [] if default == encoded(()) else default for name, default in defaults.items()}
+    usual: dict[str, Any] = {name: [] if default == encoded(()) else default for name, default in defaults.items()}
     return {name: value for name, value in settings.items() if name not in usual or differences(usual[name], value)}
 
 # %% ../../nbs/run_folder/18_settings.ipynb #7106c7eb

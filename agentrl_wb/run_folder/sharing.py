@@ -80,7 +80,8 @@ def _count(data: Any) -> Any:
 
 def public_settings(header: Mapping[str, Any]) -> dict[str, Any]:
     """The settings in the contents of a `run.json`, as anyone may see them."""
-    library, settings = set(recorded_defaults(header)), {}
+    library = set(recorded_defaults(header))
+    settings: dict[str, Any] = {}
     for name, value in header["settings"].items():
         if name == "policy":
             settings[name] = _policy(value, library)

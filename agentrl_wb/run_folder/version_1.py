@@ -13,7 +13,7 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -74,7 +74,7 @@ class Version1:
     task_lists: dict[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._state_names = functools.cache(_state_names)
+        self._state_names: Callable[[Any], set[str]] = functools.cache(_state_names)
 
     def __call__(self, value: Any, seen: tuple[int, ...] = ()) -> Any:
         if value is None or type(value) is int or (type(value) is str and len(value) < 150):

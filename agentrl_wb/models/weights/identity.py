@@ -39,7 +39,7 @@ _NOTES = ("transformers_version", "_name_or_path", "name_or_path", "_from_model_
 
 
 def _other_files(folder: Path) -> dict[str, Any]:
-    contents = {}
+    contents: dict[str, Any] = {}
     for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
         if (folder / name).is_file():
             data = json.loads((folder / name).read_bytes())
