@@ -185,3 +185,12 @@ def test_an_accelerator_gives_the_cpus_numbers(policy, train, device):
     run = train(Chat(), moved, sampling=wb.Sampling(max_new_tokens=16)).fit(2)
     assert flat(policy.logprobs(run.rollouts(1))) == pytest.approx(sampled_logprobs(run.rollouts(1)), abs=1e-3)
     assert run.metrics["logprob_gap"].max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("dtype", "bfloat16"), ("lora_rank", 4), ("template_kwargs", {"enable_thinking": False}), ("temperature", 0.5)],
+)
+def test_a_setting_that_would_be_ignored_cannot_be_assigned(policy, name, value):
+    with pytest.raises(wb.UsageError, match=f"{name}=..."):
+        setattr(policy.trainable(), name, value)

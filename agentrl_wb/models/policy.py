@@ -76,6 +76,17 @@ def _by_turn(episode: Episode, by_call: Iterator[list[float]]) -> list[list[floa
         turns.append(logprobs)
     return turns
 
+# %% ../../nbs/models/03_policy.ipynb #6af03250
+_FIXED = {"adapter", "lora_rank", "lora_layers", "dtype", "device", "template_kwargs", "packing"}
+_FIXED |= {"backend", "sampler", "load_in_4bit", "engine_kwargs"}
+
+
+def _check_assignment(policy: "Policy", name: str, value: Any) -> None:
+    if name in _FIXED and value != getattr(policy, name, None):
+        raise UsageError(f"A policy's {name} is fixed when it is loaded. Write wb.Policy(model, {name}=...).")
+    if name in ("temperature", "max_new_tokens", "max_context", "stop"):
+        raise UsageError(f"A policy has no {name}. Pass sampling=wb.Sampling({name}=...) where episodes are played.")
+
 # %% ../../nbs/models/03_policy.ipynb #b5f26a8b
 class Policy(Sampler):
     """A causal language model from the hub or a folder, optionally with a PEFT `adapter` folder.
@@ -256,6 +267,11 @@ class Policy(Sampler):
         with tempfile.TemporaryDirectory() as scratch:
             adapters.save_adapter(adapted.model, Path(scratch))
             copy_files(Path(scratch), Path(path).expanduser())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(self) is Policy and "engine" in vars(self):  # it is built; a subclass may use these names itself
+            _check_assignment(self, name, value)
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         details = [repr(self.name), f"weights {self.version}", f"{self.dtype} on {self.device}"]
