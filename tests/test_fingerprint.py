@@ -131,10 +131,13 @@ def test_playing_by_hand_is_no_edit(body):
     assert describe(env) == before
 
 
-@pytest.mark.parametrize("name", [name for name in wb.envs.__all__ if name[0].isupper()])
+SELF_CONTAINED = ("agentrl_wb.envs.toys", "agentrl_wb.envs.datasets")
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in wb.envs.__all__ if getattr(wb.envs, n).__module__.startswith(SELF_CONTAINED)]
+)
 def test_playing_a_built_in_environment_by_hand_is_no_edit(name):
-    if not getattr(wb.envs, name).__module__.startswith(("agentrl_wb.envs.toys", "agentrl_wb.envs.datasets")):
-        pytest.skip("It needs arguments or a package.")
     env = getattr(wb.envs, name)(**({"allow_unsandboxed": True} if name == "Coding" else {}))
     before = describe(env)
     env.reset(env.tasks("train")[1])

@@ -12,6 +12,10 @@ from helpers import Guess, defined, tiny
 from safetensors.torch import load_file, save_file
 
 import agentrl_wb as wb
+from agentrl_wb.run_folder.defaults import defaults_of, factories_behind, parameters_of, table_of
+from agentrl_wb.run_folder.fingerprint import Describer, describe
+from agentrl_wb.run_folder.restoring import Restorer
+from agentrl_wb.run_folder.settings import describer_for
 
 FORMATS = Path(__file__).parent / "formats"
 SMALL = {"tasks_per_step": 1, "eval_tasks": 0}
@@ -145,7 +149,53 @@ def test_a_changed_default_inside_the_users_code_is_named(tmp_path, monkeypatch,
     trainer(tmp_path, credit=credit).fit(1)
     change_default(monkeypatch, wb.credit.GRPO, "eps", 0.5)
     trainer(tmp_path, credit=credit)
-    assert "Your code uses defaults" in caplog.text and "eps=1e-06 for GRPO" in caplog.text
+    assert "cannot be put back" in caplog.text and "eps=1e-06 for GRPO" in caplog.text
+
+
+def numeric_defaults():
+    """Every default of a built-in part that is a number or a switch, with another value for it."""
+    for namespace in (wb.credit, wb.losses, wb.envs, wb.agents, wb.rewards, wb.recipes, wb.curricula, wb.transforms):
+        for definition in (getattr(namespace, name) for name in namespace.__all__):
+            if ".external." in definition.__module__ or definition.__name__ in NOT_SWEPT:
+                continue
+            for name, parameter in inspect.signature(definition).parameters.items():
+                default = parameter.default
+                if isinstance(default, int | float) and name != "allow_unsandboxed":
+                    other = not default if isinstance(default, bool) else default + 1
+                    yield definition, name, (default or 0.5) * 0.9 if isinstance(default, float) else other
+
+
+NOT_SWEPT = ("Sample", "pivot_rl", "two_phase_distillation")  # a record, and recipes that sample or train at once
+
+
+def test_every_numeric_default_is_compared_and_put_back(policy, monkeypatch):
+    needed = {"policy": policy, "reference": policy, "model": policy, "teacher": policy, "actor": policy}
+    needed |= {"env": wb.envs.Courier(), "store": wb.stores.SkillStore(), "levels": ["a"], "rubric": "Good?"}
+    needed |= {"steps": 5, "budget": 50, "turns": 2, "phi": len, "answer": len, "mutate": len}
+
+    def make(definition):
+        parameters, defaults = parameters_of(definition), defaults_of(definition)
+        arguments = {name: needed[name] for name in parameters if name in needed and name not in defaults}
+        return definition(**arguments | ({"allow_unsandboxed": True} if definition is wb.envs.Coding else {}))
+
+    unnoticed, refused = [], []
+    for definition, name, other in numeric_defaults():
+        describer = Describer()
+        describer(before := make(definition))
+        table = table_of([*describer.met, *factories_behind(describer.met)])
+        with monkeypatch.context() as patch:
+            change_default(patch, definition, name, other)
+            after, by_table = make(definition), describer_for({"version": 2, "defaults": table})
+            recorded, restorer = describe(before), Restorer(table, by_table, describer.met)
+            if isinstance(after, dict):  # a recipe's keywords
+                recorded = {key: describe(value) for key, value in before.items()}
+            if by_table(after) == describe(before):
+                unnoticed.append(f"{definition.__name__}.{name}")
+            elif by_table(restorer.restored(after, recorded)) != describe(before):
+                refused.append(f"{definition.__name__}.{name}")
+    assert unnoticed == []
+    # These keep an argument in another form only. Coding can be built again only where bubblewrap is installed.
+    assert set(refused) - {"Coding.seconds", "Coding.megabytes"} == {"Judge.explain"}
 
 
 def sample(version, tmp_path, name="run"):

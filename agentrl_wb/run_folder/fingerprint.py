@@ -93,7 +93,7 @@ def _size(description: Any) -> int:
 
 
 def is_api_key(name: Any, value: Any) -> bool:
-    return isinstance(value, str) and bool(re.search(r"api[_-]?key$", str(name), re.IGNORECASE))
+    return isinstance(value, str) and str(name).lower().endswith(("api_key", "api-key", "apikey"))
 
 # %% ../../nbs/run_folder/10_fingerprint.ipynb #515125f1
 def _described(value: Any, describer: Describer) -> Any:

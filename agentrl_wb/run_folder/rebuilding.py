@@ -42,21 +42,25 @@ def constructed(kind: type, arguments: Mapping[str, Any]) -> Any:
         return None
 
 
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if type(value) in (list, tuple) else isinstance(value, int | float | str | None)
+
+
 def given_arguments(part: Any) -> dict[str, Any]:
     """The arguments that the nearest library class of `part` was probably given, less those at their defaults."""
     kind = library_classes(type(part))[0]
     defaults = defaults_of(kind)
-    stored = {parameter: stored_name(part, parameter) for parameter in parameters_of(kind)}
-    arguments = {parameter: vars(part)[name] for parameter, name in stored.items() if name}
-    for parameter, value in list(arguments.items()):
-        if parameter not in defaults or not isinstance(value, int | float | str | tuple | None):
+    names = {parameter: name for parameter in parameters_of(kind) if (name := stored_name(part, parameter))}
+    stored = {parameter: vars(part)[name] for parameter, name in names.items()}
+    arguments = {
+        parameter: value for parameter, value in stored.items() if parameter not in defaults or not _is_plain(value)
+    }
+    for parameter, value in stored.items():
+        if parameter in arguments or alike(value, defaults[parameter]):
             continue
-        others = {name: item for name, item in arguments.items() if name != parameter}
-        default = defaults[parameter]
-        if default is None and value is not None:
-            default = getattr(constructed(kind, others), str(stored[parameter]), None)
-        if alike(value, default):
-            arguments = others
+        without_it = constructed(kind, arguments)
+        if without_it is None or not alike(value, vars(without_it).get(names[parameter])):
+            arguments[parameter] = value
     return arguments
 
 # %% ../../nbs/run_folder/14_rebuilding.ipynb #5633fdb9

@@ -6,6 +6,7 @@
 __all__ = ['PRIVATE', 'Header', 'write_private', 'read_private', 'Settings', 'describer_for', 'recorded_weights', 'RunSettings']
 
 # %% ../../nbs/run_folder/18_settings.ipynb #7e131d94
+import inspect
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ from ..core.util.files import atomic, remove
 from ..core.util.plain import from_plain, to_plain
 from agentrl_wb.run_folder.defaults import (
     ChangedDefault,
+    Table,
     changed_defaults,
     changes_in,
     encoded,
@@ -25,7 +27,7 @@ from agentrl_wb.run_folder.defaults import (
 )
 from .differences import differences
 from .digests import Fields, Name, concealed
-from .fingerprint import Describer, describe
+from .fingerprint import API_KEY, Describer, describe
 from .sharing import public_changes, recorded_defaults
 from .upgrades import AsRecorded
 from .version_1 import Version1
@@ -56,7 +58,7 @@ def _as_keywords(value: Any) -> Any:
 
 def read_private(folder: Path, header: Header, name: str, recorded: Any) -> Any:
     """The value of the setting `name`, which `header` has as `recorded`."""
-    if header["version"] == 1 or "digest " not in json.dumps(recorded):
+    if header["version"] == 1 or not any(mark in json.dumps(recorded) for mark in ("digest ", API_KEY)):
         return recorded
     try:
         return from_plain(json.loads((folder / PRIVATE).read_bytes()))[name]
@@ -139,6 +141,16 @@ def _without_defaults(settings: dict[str, Any], defaults: Mapping[str, Any]) -> 
     usual: dict[str, Any] = {name: [] if default == encoded(()) else default for name, default in defaults.items()}
     return {name: value for name, value in settings.items() if name not in usual or differences(usual[name], value)}
 
+# %% ../../nbs/run_folder/18_settings.ipynb #d7e657ac
+def _unseen_changes(table: Table, describer: Describer) -> list[ChangedDefault]:
+    changes = [change for definition in describer.named_in_code for change in changes_in(table, definition)]
+    for kind in filter(inspect.isclass, describer.met):
+        entry = table.get(kind.__name__, {})
+        if entry.get("shared"):  # only the table of version 1 has this key
+            recorded = {*entry.get("attributes", ()), *entry.get("constants", ())}
+            changes += [change for change in changes_in(table, kind) if change.name not in recorded]
+    return changes
+
 # %% ../../nbs/run_folder/18_settings.ipynb #7106c7eb
 class RunSettings(Settings):
     """The keywords `values`, with "policy" among them, of the function called `owner`, whose `defaults` these are."""
@@ -200,10 +212,9 @@ class RunSettings(Settings):
         listed = "; ".join(sorted(map(str, changes)))
         return f"\nDefaults have changed since this run began. If it relied on one, pass the old value: {listed}."
 
-    def changes_in_users_code(self, header: Header) -> list[ChangedDefault]:
-        """The changed defaults of what the user's own code names. Nobody can pass the old ones there but the user."""
-        table = recorded_defaults(header)
-        return [change for definition in self._describer.named_in_code for change in changes_in(table, definition)]
+    def unseen_changes(self, header: Header) -> list[ChangedDefault]:
+        """The changed defaults that no description shows, so that they are neither put back nor refused."""
+        return _unseen_changes(recorded_defaults(header), self._describer)
 
     def write_private(self, folder: Path) -> None:
         stop = getattr(self._values.get("sampling"), "stop", ())

@@ -179,10 +179,8 @@ def run_settings(owner: Any, values: Mapping[str, Any], dir: PathLike | None, if
         if recorded_name != policy.name and _is_same_model(policy, RunFolder(dir), recorded_name, if_exists):
             model_names[policy.name] = recorded_name
     settings = RunSettings(values, owner.__name__, keyword_defaults(owner), model_names)
-    out_of_reach = settings.changes_in_users_code(header) if header else []
-    if out_of_reach and leads():
-        message = (
-            "Your code uses defaults that have changed since this run began, so numbers may differ. They were: %s."
-        )
-        log.warning(message, "; ".join(sorted(map(str, out_of_reach))))
+    unseen = settings.unseen_changes(header) if header else []
+    if unseen and leads():
+        message = "Your parts may use defaults that cannot be put back, so numbers may differ. They were: %s."
+        log.warning(message, "; ".join(sorted(map(str, unseen))))
     return settings
