@@ -109,7 +109,8 @@ def _version_2(values: Mapping[str, Any], describer: Describer) -> dict[str, Any
     settings = Fields(describer.by_name(values))
     if "roles" in settings:
         settings["roles"] = [Name(role) for role in values["roles"]]  # they head columns of the metrics
-    settings["policy"]["weights"] = Fields({"model": Name(values["policy"].name), **settings["policy"]["weights"]})
+    weights = Fields({"model": Name(values["policy"].name), **settings["policy"]["weights"]})
+    settings["policy"] = Fields(settings["policy"], weights=weights)  # a copy, as a part may hold the same policy
     return concealed(settings)
 
 
