@@ -74,7 +74,7 @@ class Version1:
     task_lists: dict[Any, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._state_names: Callable[[Any], set[str]] = functools.cache(_state_names)
+        self.state_names: Callable[[Any], set[str]] = functools.cache(_state_names)
 
     def __call__(self, value: Any, seen: tuple[int, ...] = ()) -> Any:
         if value is None or type(value) is int or (type(value) is str and len(value) < 150):
@@ -83,11 +83,11 @@ class Version1:
             return "..."
         seen = (*seen, id(value))
         if type(value) is Task and len(vars(value)) == 3:  # as `_object` would, only sooner
-            return {"class": "Task", **self._by_name(vars(value), seen)}
+            return {"class": "Task", **self.by_name(vars(value), seen)}
         if isinstance(value, Sampler) and hasattr(value, "settings"):
             return self(self.sampler_settings(value), seen)
         if isinstance(value, FunctionType) and is_users(value):
-            return f"{value.__name__}, code {self._function(value, seen)}"
+            return f"{value.__name__}, code {_function(self, value, seen)}"
         if isinstance(value, MethodType):
             return {"method": value.__name__, "of": self(value.__self__, seen)}
         if isinstance(value, functools.partial):
@@ -97,14 +97,14 @@ class Version1:
         if isinstance(value, os.PathLike | enum.Enum | re.Pattern | range):
             return f"{value.pattern!r}, flags {value.flags}" if isinstance(value, re.Pattern) else str(value)
         if inspect.isclass(value) and is_users(value):
-            return self._object(value, seen)
+            return _object(self, value, seen)
         if inspect.isclass(value) or inspect.ismodule(value) or inspect.isroutine(value):
             name = getattr(value, "__name__", type(value).__name__)
             return release_table()["modules"].get(name, name)
         if isinstance(value, Mapping | list | tuple):
-            return self._collection(value, seen)
+            return _collection(self, value, seen)
         if _is_open(value):
-            return self._object(value, seen)
+            return _object(self, value, seen)
         data = to_plain(vars(value) if isinstance(value, SimpleNamespace) else value, _outline)
         return data if len(json.dumps(data)) <= 2000 else f"hash {_digest(data)}"
 
@@ -116,42 +116,43 @@ class Version1:
         weights["model"] = self.model_names.get(weights["model"], weights["model"])
         return settings | {"weights": weights}
 
-    def _by_name(self, values: Mapping[Any, Any], seen: tuple[int, ...]) -> dict[str, Any]:
+    def by_name(self, values: Mapping[Any, Any], seen: tuple[int, ...]) -> dict[str, Any]:
         return {str(key): API_KEY if is_api_key(key, item) else self(item, seen) for key, item in values.items()}
 
-    def _collection(self, value: Any, seen: tuple[int, ...]) -> Any:
-        key = (1, id(value), len(value))
-        if key in self.task_lists:
-            return self.task_lists[key][1]
-        data = self._by_name(value, seen) if isinstance(value, Mapping) else [self(item, seen) for item in value]
-        if len(data) <= 32:
-            return data
-        summary = f"{len(data)} items, hash {_digest(data)}"
-        if isinstance(data, list) and isinstance(value[0], Task):
-            self.task_lists[key] = (value, summary)
-        return summary
+# %% ../../nbs/run_folder/11_version_1.ipynb #bd22184a
+def _collection(rules: Version1, value: Any, seen: tuple[int, ...]) -> Any:
+    key = (1, id(value), len(value))
+    if key in rules.task_lists:
+        return rules.task_lists[key][1]
+    data = rules.by_name(value, seen) if isinstance(value, Mapping) else [rules(item, seen) for item in value]
+    if len(data) <= 32:
+        return data
+    summary = f"{len(data)} items, hash {_digest(data)}"
+    if isinstance(data, list) and isinstance(value[0], Task):
+        rules.task_lists[key] = (value, summary)
+    return summary
 
-    def _function(self, function: FunctionType, seen: tuple[int, ...]) -> str:
-        used = references(function)
-        helpers = [item for item in used.values() if isinstance(item, FunctionType) and is_users(item)]
-        changed = {name for item in (function, *helpers) for name in changed_names(item)}
-        for name, item in list(used.items()):
-            if isinstance(item, ModuleType) and is_users(item):
-                used[name] = {key: vars(item)[key] for key in attribute_names(function) & set(vars(item)) - changed}
-        used = {name: item for name, item in used.items() if name not in {*changed, "__class__"}}
-        return _digest([listing(function), self([used, function.__defaults__, function.__kwdefaults__], seen)])
+# %% ../../nbs/run_folder/11_version_1.ipynb #f2078dc2
+def _function(rules: Version1, function: FunctionType, seen: tuple[int, ...]) -> str:
+    used = references(function)
+    helpers = [item for item in used.values() if isinstance(item, FunctionType) and is_users(item)]
+    changed = {name for item in (function, *helpers) for name in changed_names(item)}
+    for name, item in list(used.items()):
+        if isinstance(item, ModuleType) and is_users(item):
+            used[name] = {key: vars(item)[key] for key in attribute_names(function) & set(vars(item)) - changed}
+    used = {name: item for name, item in used.items() if name not in {*changed, "__class__"}}
+    return _digest([listing(function), rules([used, function.__defaults__, function.__kwdefaults__], seen)])
 
-    def _object(self, value: Any, seen: tuple[int, ...]) -> dict[str, Any]:
-        kind = value if inspect.isclass(value) else type(value)
-        state = self._state_names(kind) | set(_shared(value, kind))
-        attributes = {name: member for owner, name, member in members(kind) if is_users(owner)}
-        attributes |= {} if value is kind else vars(value)
-        settings = {name: item for name, item in attributes.items() if name not in state and not name.startswith("__")}
-        code = [
-            [method.name, self._function(method.value, seen)] for method in methods(kind) if written_by_user(method)
-        ]
-        header = {"class": kind.__name__, "code": _digest(code)} if code else {"class": kind.__name__}
-        return header | self._by_name(settings if value is kind else self.adjust(value, settings), seen)
+
+def _object(rules: Version1, value: Any, seen: tuple[int, ...]) -> dict[str, Any]:
+    kind = value if inspect.isclass(value) else type(value)
+    state = rules.state_names(kind) | set(_shared(value, kind))
+    attributes = {name: member for owner, name, member in members(kind) if is_users(owner)}
+    attributes |= {} if value is kind else vars(value)
+    settings = {name: item for name, item in attributes.items() if name not in state and not name.startswith("__")}
+    code = [[method.name, _function(rules, method.value, seen)] for method in methods(kind) if written_by_user(method)]
+    header = {"class": kind.__name__, "code": _digest(code)} if code else {"class": kind.__name__}
+    return header | rules.by_name(settings if value is kind else rules.adjust(value, settings), seen)
 
 
 def _is_open(value: Any) -> bool:
