@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from helpers import tiny
@@ -5,6 +7,8 @@ from helpers import tiny
 import agentrl_wb as wb
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and exact resume is promised for a fixed count
+# Ray reads these when it is first imported, by whichever test. They keep its clusters on the loopback address.
+os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 @pytest.fixture(scope="session")

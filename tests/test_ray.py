@@ -14,24 +14,20 @@ from helpers import Guess, defined, perturbed, without_time
 
 import agentrl_wb as wb
 
-LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 SMALL = {"tasks_per_step": 2, "group_size": 4, "eval_tasks": 2, "eval_every": 2, "lr": 1e-2, "progress": False}
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in LOOPBACK.items():
-            patch.setenv(name, value)
-        ray = pytest.importorskip("ray")
-        from ray.cluster_utils import Cluster
+    ray = pytest.importorskip("ray")
+    from ray.cluster_utils import Cluster
 
-        nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
-        nodes.add_node(num_cpus=1)
-        assert nodes.address.startswith("127.0.0.1:")
-        yield nodes
-        ray.shutdown()
-        nodes.shutdown()
+    nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    nodes.add_node(num_cpus=1)
+    assert nodes.address.startswith("127.0.0.1:")
+    yield nodes
+    ray.shutdown()
+    nodes.shutdown()
 
 
 NOTEBOOK_ENV = """
@@ -160,6 +156,6 @@ with pytest.raises(wb.UsageError, match="room for 0 of 1"):
     wb.compare(*arguments, executor=wb.Ray(cpus=1000), **options)
 wb.compare(*arguments, executor="ray", **options)
 """
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=300, env=os.environ | LOOPBACK)
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
     (run,) = wb.Study(tmp_path).runs.values()
     assert run.step == 2 and len(list(run.dir.glob("tracker-logs/tensorboard/events.*"))) == 1
