@@ -149,11 +149,13 @@ def test_an_edit_between_fits_is_reported_and_recorded(train, caplog):
     assert train(env).policy.version == trainer.policy.version
 
 
-def test_assigning_any_setting_is_refused_and_changes_nothing(train, caplog):
+def test_assigning_any_setting_is_refused_and_changes_nothing(train, policy, caplog):
     trainer = train(lr=0.01)
     for name in inspect.signature(wb.Trainer).parameters:
         with pytest.raises(wb.UsageError, match=f'{name}= and if_exists="continue"'):
             setattr(trainer, name, object())
+    with pytest.raises(wb.UsageError, match="policy is fixed"):
+        trainer.policy = policy
     trainer.learning_rate = 0.5
     assert "no setting 'learning_rate'" in caplog.text
     assert trainer.fit(1).metrics["lr"].tolist() == [0.01]

@@ -41,13 +41,13 @@ def comparable(rollouts: Rollouts) -> Rollouts:
 class Batch:
     """Every group that one step played, in `scored`, with the rank that played each in `owners`.
 
-    The weights that sampled them were those after step `weights_step`.
+    It starts empty, and grows by `add`. The weights that sample its groups are those after step `weights_step`.
     """
 
     weights_step: int
-    scored: Rollouts = field(default_factory=Rollouts)
-    owners: list[int] = field(default_factory=list)
     activations: str | None = None
+    scored: Rollouts = field(default_factory=Rollouts, init=False)
+    owners: list[int] = field(default_factory=list, init=False)
 
     def add(self, scored: Rollouts, owners: Sequence[int]) -> None:
         self.scored = Rollouts([*self.scored, *scored])

@@ -105,8 +105,8 @@ class PlayJob:
             spec = EpisodeSpec(spec.env, spec.agent, replace(spec.sampling, temperature=0))
         if activations and activations not in ranks.held:
             ranks.held[activations] = self.policy.engine.new_activations()
-        record = ranks.held[activations] if activations else None
-        sampler = RoleRouter(self.policy._reusing(record), self.role_policies)
+        cache = ranks.held[activations] if activations else None
+        sampler = RoleRouter(self.policy._reusing(cache), self.role_policies)
 
         shared_state = self.parts.synced() if ranks.size > 1 else {}
         # Without a seed of its own, each rank's user code would draw the same random numbers as rank 0's.
@@ -139,15 +139,15 @@ class Collector:
 
     def collect(self, step: int, must_succeed: bool) -> Batch:
         """The scored episodes for `step`, which counts from 1."""
-        reuse = self.parts.losses and _reuses_activations(step)
+        reuse = len(self.parts.losses) > 0 and _reuses_activations(step)
         batch = Batch(weights_step=step - 1, activations=f"activations of step {step}" if reuse else None)
         self._add_groups(batch, self.config.seed, must_succeed)
         return batch
 
-    def extend(self, batch: Batch, must_succeed: bool) -> Rollouts:
+    def extend(self, batch: Batch) -> Rollouts:
         """Add groups on new tasks to `batch`, and return those of them that can be trained on."""
         seed = derive_seed(self.config.seed, "more", len(batch.scored))
-        return comparable(self._add_groups(batch, seed, must_succeed).visible())
+        return comparable(self._add_groups(batch, seed, must_succeed=False).visible())
 
     def play_held_out(self, must_succeed: bool) -> Rollouts:
         """One greedy episode of each evaluation task, not yet scored."""

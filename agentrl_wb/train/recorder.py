@@ -150,6 +150,8 @@ class RunRecorder:
         self.learners = learners
         self.ranks = ranks
         self.rows: list[dict[str, Any]] = []
+        self._writer: RunWriter  # on rank 0 only
+        self._report: Callable[[int], None]  # while recording
         self._checkpointed = parts.checkpointed()
         if learners.by_role:
             self._checkpointed["roles"] = RoleWeights(learners.by_role)
@@ -161,7 +163,7 @@ class RunRecorder:
             self.folder = RunFolder(ranks.gather(self._writer.path if ranks.rank == 0 else "")[0])
             self.folder.header()  # every rank must be able to read the folder
             with self._writer.writing() if ranks.rank == 0 else nullcontext():
-                if self._restore() >= 0:
+                if self._load_last_checkpoint():
                     settings.note_use()
 
     @contextmanager
@@ -174,8 +176,8 @@ class RunRecorder:
                     yield from self._lead(until, progress)
             else:
                 with seeded(0), self._context():
-                    self.ranks.serve_jobs(self.parts.synced(), load_checkpoint=lambda: self._restore() >= 0)
-                self._restore()
+                    self.ranks.serve_jobs(self.parts.synced(), self._load_last_checkpoint)
+                self._load_last_checkpoint()
                 self.settings.note_use()
                 yield range(0)
 
@@ -196,7 +198,8 @@ class RunRecorder:
 
     def _lead(self, until: int, progress: bool) -> Iterator[range]:
         self._record_edits()
-        last_step = self._restore()
+        self._load_last_checkpoint()
+        last_step = self.folder.last_step()
         self.rows = self.folder.rows()
         _warn_if_nothing_to_do(self.folder, last_step, until)
         steps = range(last_step + 1, until + 1)
@@ -207,7 +210,7 @@ class RunRecorder:
         except GeneratorExit:  # the user left a loop over Trainer.steps, between two steps
             raise
         except BaseException:
-            self._restore()
+            self._load_last_checkpoint()
             raise
         finally:
             self.settings.note_use()  # what training itself changed is no edit
@@ -223,9 +226,9 @@ class RunRecorder:
     def _save_checkpoint(self, folder: Path) -> None:
         save_checkpoint(folder, self.learners.main, self._checkpointed)
 
-    def _restore(self) -> int:
-        """Load the last checkpoint, and return its step, or -1 if there is none."""
+    def _load_last_checkpoint(self) -> bool:
+        """Returns False if the run has no checkpoint yet."""
         last_step = self.folder.last_step()
         if last_step >= 0:
             load_checkpoint(self.folder.checkpoint(last_step), self.learners.main, self._checkpointed)
-        return last_step
+        return last_step >= 0

@@ -58,16 +58,18 @@ def apply_transforms(rollouts: Rollouts, transforms: Sequence[Transform]) -> Rol
 # %% ../../nbs/train/18_trainer.ipynb #d1b7597c
 def _must_succeed(earlier_rows: Rows) -> bool:
     recent = [row for row in earlier_rows[-2:] if row["step"] > 0]
-    return all(row["excluded"] == row["episodes"] for row in recent)
+    some_episode_counted = any(row["excluded"] < row["episodes"] for row in recent)
+    return not some_episode_counted
 
 # %% ../../nbs/train/18_trainer.ipynb #6d55d3de
 def _check_assignment(trainer: "Trainer", arguments: Mapping[str, Any], name: str, value: Any) -> None:
-    if name in arguments and value is not arguments[name]:
+    is_subclass = type(trainer) is not Trainer
+    if name in arguments and not (is_subclass and value is arguments[name]):
         raise UsageError(
             f"A trainer's {name} is fixed when it is built. To go on with another, build a new Trainer on the same "
             f'dir, with {name}= and if_exists="continue". A number can also be a schedule, such as wb.Linear.'
         )
-    if type(trainer) is Trainer and not name.startswith("_") and not (name in arguments or hasattr(trainer, name)):
+    if not (is_subclass or name.startswith("_") or hasattr(trainer, name)):
         log.warning("Trainer has no setting %r, so assigning it does not change training.", name)
 
 # %% ../../nbs/train/18_trainer.ipynb #e3d6be62
@@ -176,13 +178,12 @@ class Trainer:
                 yield record.row()
 
     def _train_step(self, step: int, record: StepRecord) -> None:
-        must_succeed = _must_succeed(self._recorder.rows)
-        batch = self._collector.collect(step, must_succeed)  # propose, play, score
-        with within(play=partial(self._collector.extend, batch, must_succeed)):
+        batch = self._collector.collect(step, _must_succeed(self._recorder.rows))  # propose, play, score
+        with within(play=partial(self._collector.extend, batch)):
             rollouts = apply_transforms(batch.trainable(), self._parts.transforms)
         advantages = rollouts.advantages(self._estimator, per="token")
         credit_metrics = update_estimator(self._estimator, rollouts)
-        loss_metrics = self._learners.update(rollouts, advantages, batch.origin(), batch.weights_step)
+        loss_metrics = self._learners.update(rollouts, advantages, batch.origin(), step - 1)
         record.add(batch.metrics(advantages) | credit_metrics | loss_metrics, train=batch.scored)
 
     def _evaluate(self, step: int, record: StepRecord) -> None:
