@@ -3587,6 +3587,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'agentrl_wb/run_folder/fingerprint.py'),
                                                    'agentrl_wb.run_folder.fingerprint._keywords': ( 'run_folder/fingerprint.html#_keywords',
                                                                                                     'agentrl_wb/run_folder/fingerprint.py'),
+                                                   'agentrl_wb.run_folder.fingerprint._members': ( 'run_folder/fingerprint.html#_members',
+                                                                                                   'agentrl_wb/run_folder/fingerprint.py'),
                                                    'agentrl_wb.run_folder.fingerprint._note_names': ( 'run_folder/fingerprint.html#_note_names',
                                                                                                       'agentrl_wb/run_folder/fingerprint.py'),
                                                    'agentrl_wb.run_folder.fingerprint._object': ( 'run_folder/fingerprint.html#_object',

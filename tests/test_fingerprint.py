@@ -35,6 +35,11 @@ IMPORTS = "import re, enum, functools, types, dataclasses, numpy as np, pandas a
         "class A(wb.Env):\n    def __init__(self): self._size = X\nthing = A()",
         "class A(wb.Env):\n    def __init__(self, n): self.n = n\n    def step(self, a): self.n -= 1\nthing = A(X)",
         "thing = Guess()\nthing.level = enum.Enum('Level', 'a b')(X)",
+        "class Level(enum.Enum): EASY = X\nthing = Guess()\nthing.level = Level.EASY",
+        "import string\nthing = Guess()\nthing.prompt = string.Template('$name X')",
+        "import argparse\nargs = argparse.Namespace(bonus=X)\nthing = lambda e: args.bonus",
+        "import argparse\nclass A(wb.Env):\n    def step(self, a): return self.args.bonus\n"
+        "thing = A()\nthing.args = argparse.Namespace(bonus=X)",
         "thing = Guess()\nthing.table = pd.DataFrame({'a': [X]})",
         "thing = [wb.Task(data=pd.Series({'a': X}))] * 100",
         "thing = [wb.Task(data={'a': [0, X]})] * 100",
@@ -91,6 +96,20 @@ def test_use_is_no_edit(source):
     thing = defined(IMPORTS + source)
     before = describe(thing)
     thing("episode")
+    assert describe(thing) == before
+
+
+def test_an_argument_that_no_part_reads_is_no_edit():
+    source = "import argparse\nargs = argparse.Namespace(bonus=1, steps=X)\n"
+    source += "class A(wb.Env):\n    def step(self, a): return self.args.bonus\n"
+    source += "env = A()\nenv.args = args\nthing = [env, lambda e: args.bonus]"
+    assert describe(defined(source.replace("X", "10"))) == describe(defined(source.replace("X", "20")))
+
+
+def test_another_shell_is_no_edit(monkeypatch):
+    thing = defined("from os import environ\nthing = lambda e: environ['GRADER_URL']")
+    before = describe(thing)
+    monkeypatch.setenv("ANOTHER_TERMINAL", "1")
     assert describe(thing) == before
 
 

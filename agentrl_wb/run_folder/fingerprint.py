@@ -6,6 +6,7 @@
 __all__ = ['Adjust', 'API_KEY', 'Describer', 'is_api_key', 'has_settings', 'is_policy', 'describe']
 
 # %% ../../nbs/run_folder/10_fingerprint.ipynb #5f3d1273
+import argparse
 import dataclasses
 import datetime
 import enum
@@ -16,6 +17,7 @@ import json
 import numbers
 import os
 import re
+import string
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
@@ -115,6 +117,8 @@ def _described(value: Any, describer: Describer) -> Any:
         return _declared(value, describer)
     if isinstance(value, Task):
         return _data_digest([value], describer)
+    if value is os.environ:  # it differs from one shell to the next
+        return Name("environ, installed")
     if isinstance(value, Mapping | list | tuple | deque | Set):
         return _collection(value, describer)
     if has_settings(value):
@@ -130,6 +134,10 @@ def has_settings(value: Any) -> bool:
     return ours or is_users(type(value)) or dataclasses.is_dataclass(value)
 
 # %% ../../nbs/run_folder/10_fingerprint.ipynb #c85b2dd0
+def _members(holder: Any, names: set[str]) -> dict[str, Any]:
+    return {name: vars(holder)[name] for name in names & set(vars(holder))}
+
+
 def _function_digest(function: FunctionType, describer: Describer) -> str:
     used = references(function)
     helpers = [item for item in used.values() if isinstance(item, FunctionType) and is_users(item)]
@@ -137,9 +145,9 @@ def _function_digest(function: FunctionType, describer: Describer) -> str:
     used = {name: item for name, item in used.items() if name not in changed and id(item) not in describer.state}
     for name, item in used.items():
         _note_names(item, attribute_names(function), describer.named_in_code)
-        if isinstance(item, ModuleType) and is_users(item):
+        if isinstance(item, argparse.Namespace) or (isinstance(item, ModuleType) and is_users(item)):
             names = attribute_names(function).difference(*map(changed_names, [function, *helpers]))
-            used[name] = {key: vars(item)[key] for key in names & set(vars(item))}
+            used[name] = _members(item, names)
     described = describer.snapshot.as_new(function, describer.by_name(used))
     defaults = describer([function.__defaults__, function.__kwdefaults__])
     return digest_of_bytes(json.dumps([listing(function), described, defaults], sort_keys=True).encode())
@@ -175,6 +183,9 @@ def _object(value: Any, describer: Describer) -> Fields:
     for name, item in instance_attributes(value).items():
         if name not in settings and isinstance(item, list | dict | set | deque):
             describer.state[id(item)] = item  # as in `self.log = LOG`, where the global is state too
+    for name, item in settings.items():
+        if isinstance(item, argparse.Namespace):
+            settings[name] = _members(item, usage.read - usage.changed)
     if hasattr(type(value), "_recorded_data"):
         settings |= value._recorded_data()
     described = describer.by_name(describer.adjust(value, settings))
@@ -260,7 +271,11 @@ def _data_digest(data: Sequence[Any] | Mapping[Any, Any], describer: Describer) 
 def _data(value: Any, describer: Describer) -> Any:
     if isinstance(value, np.generic):
         return describer(value.item())
-    if isinstance(value, enum.Enum | os.PathLike | datetime.date | datetime.time | datetime.timedelta):
+    if isinstance(value, enum.Enum):
+        return json.dumps([str(value), describer(value.value)], sort_keys=True)
+    if isinstance(value, string.Template):
+        return value.template
+    if isinstance(value, os.PathLike | datetime.date | datetime.time | datetime.timedelta):
         return str(value)
     if isinstance(value, range):
         return Name(value)
