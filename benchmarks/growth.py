@@ -20,6 +20,7 @@ MAX_RATIO = 15.0
 GROUP_SIZE = 8
 TASK_COUNT = 100_000
 MAX_START_SECONDS = 3.0
+PARTS = ["random", "window", "policy", "tasks"]
 
 
 def timed(work: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, float]:
@@ -43,9 +44,9 @@ class Corridor(wb.Env):
         return wb.Step("go on", choices=["a", "b"])
 
 
-def play_save_load(sampler: Sampler, turns: int, file: Path) -> dict[str, float]:
+def play_save_load(sampler: Sampler, agent: wb.Agent | None, turns: int, file: Path) -> dict[str, float]:
     """The seconds of each stage, for one group of episodes."""
-    played, play = timed(wb.rollout, sampler, Corridor(turns), tasks=1, group_size=GROUP_SIZE)
+    played, play = timed(wb.rollout, sampler, Corridor(turns), tasks=1, group_size=GROUP_SIZE, agent=agent)
     _, save = timed(played.save, file)
     loaded, load = timed(wb.Rollouts.load, file)
     if loaded != played or any(len(episode.turns) != turns for episode in played.episodes):
@@ -57,16 +58,16 @@ def medians(trials: list[dict[str, float]]) -> dict[str, float]:
     return {stage: statistics.median(trial[stage] for trial in trials) for stage in trials[0]}
 
 
-def report_turns(name: str, sampler: Sampler, repeats: int, folder: Path) -> list[str]:
+def report_turns(name: str, sampler: Sampler, agent: wb.Agent | None, repeats: int, folder: Path) -> list[str]:
     """Print how each stage grows with the turns, and return the targets that were missed."""
     file = folder / "rollouts.jsonl"
-    play_save_load(sampler, 5, file)  # to warm up
+    play_save_load(sampler, agent, 5, file)  # to warm up
     missed = []
     for few, many in TURNS:
         trials: dict[int, list[dict[str, float]]] = {few: [], many: []}
         for _ in range(repeats):  # the sizes alternate, so that a slow spell of the machine affects both
             for turns in (few, many):
-                trials[turns].append(play_save_load(sampler, turns, file))
+                trials[turns].append(play_save_load(sampler, agent, turns, file))
         short = medians(trials[few])
         long = medians(trials[many])
         for stage in short:
@@ -128,24 +129,26 @@ def report_tasks(policy: wb.Policy, repeats: int, folder: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5, help="each figure is the median of this many")
-    parser.add_argument("--only", choices=["random", "policy", "tasks"], help="measure one part")
+    parser.add_argument("--only", choices=PARTS, help="measure one part")
     args = parser.parse_args()
-    parts = [args.only] if args.only else ["random", "policy", "tasks"]
+    parts = [args.only] if args.only else PARTS
 
-    samplers: dict[str, Sampler] = {}
+    players: dict[str, tuple[Sampler, wb.Agent | None]] = {}
     if "random" in parts:
-        samplers["wb.Random"] = wb.Random()
+        players["wb.Random"] = (wb.Random(), None)
     if parts != ["random"]:
         policy = wb.Policy(tiny_model(max_position_embeddings=16_384), dtype="float32")
+    if "window" in parts:
+        players["a tiny Policy that sees 4 turns"] = (policy, wb.agents.Window(4))
     if "policy" in parts:
-        samplers["a tiny Policy"] = policy
+        players["a tiny Policy that sees every turn"] = (policy, None)
 
     missed = []
     with tempfile.TemporaryDirectory() as folder:
-        if samplers:
+        if players:
             print("| Player | Turns | Stage | Short | Long | Ratio |\n|---|---|---|---|---|---|")
-        for name, sampler in samplers.items():
-            missed += report_turns(name, sampler, args.repeats, Path(folder))
+        for name, (sampler, agent) in players.items():
+            missed += report_turns(name, sampler, agent, args.repeats, Path(folder))
         if "tasks" in parts:
             print(f"\n| Evaluation | Stage | {TASK_COUNT:,} tasks |\n|---|---|---|")
             missed += report_tasks(policy, args.repeats, Path(folder))
