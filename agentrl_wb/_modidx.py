@@ -3971,6 +3971,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                               'agentrl_wb/sampling/conversation.py'),
                                                   'agentrl_wb.sampling.conversation.Conversation.run': ( 'sampling/conversation.html#conversation.run',
                                                                                                          'agentrl_wb/sampling/conversation.py'),
+                                                  'agentrl_wb.sampling.conversation._is_default': ( 'sampling/conversation.html#_is_default',
+                                                                                                    'agentrl_wb/sampling/conversation.py'),
                                                   'agentrl_wb.sampling.conversation.agent_for_episode': ( 'sampling/conversation.html#agent_for_episode',
                                                                                                           'agentrl_wb/sampling/conversation.py')},
             'agentrl_wb.sampling.episode': { 'agentrl_wb.sampling.episode.EpisodeRunner': ( 'sampling/episode.html#episoderunner',

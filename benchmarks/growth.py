@@ -20,6 +20,7 @@ MAX_RATIO = 15.0
 GROUP_SIZE = 8
 TASK_COUNT = 100_000
 MAX_START_SECONDS = 3.0
+EVALUATION = "step 0's evaluation"
 PARTS = ["random", "window", "policy", "tasks"]
 
 
@@ -100,7 +101,7 @@ def start_training(policy: wb.Policy, **options: Any) -> wb.Trainer:
 
 
 def start_and_refit(policy: wb.Policy, file: Path, held_out: bool) -> dict[str, float]:
-    """The seconds until the first step, and of a later `fit` that has nothing to do."""
+    """The seconds until the first step without its evaluation, of that evaluation, and of a later `fit` that has nothing to do."""
     options = {"tasks": wb.load_tasks(file)}
     if held_out:
         train, test = options["tasks"].split(test=0.001, seed=0)
@@ -108,7 +109,8 @@ def start_and_refit(policy: wb.Policy, file: Path, held_out: bool) -> dict[str, 
     with tempfile.TemporaryDirectory() as folder:
         trainer, start = timed(start_training, policy, dir=Path(folder) / "run", **options)
         _, refit = timed(trainer.fit, 0, progress=False)
-    return {"until the first step": start, "a fit with nothing to do": refit}
+        evaluation = sum(wb.Run(Path(folder) / "run").metrics.get("time", []))  # step 0, which is the model's work
+    return {"until the first step": start - evaluation, EVALUATION: evaluation, "a fit with nothing to do": refit}
 
 
 def report_tasks(policy: wb.Policy, repeats: int, folder: Path) -> list[str]:
@@ -121,7 +123,7 @@ def report_tasks(policy: wb.Policy, repeats: int, folder: Path) -> list[str]:
         seconds = medians([start_and_refit(policy, file, held_out) for _ in range(repeats)])
         for stage in seconds:
             print(f"| {name} | {stage} | {seconds[stage]:.2f} s |")
-            if seconds[stage] > MAX_START_SECONDS:
+            if seconds[stage] > MAX_START_SECONDS and stage != EVALUATION:
                 missed.append(f"{TASK_COUNT:,} tasks, evaluation on {name}, {stage}: {seconds[stage]:.1f} s")
     return missed
 

@@ -6,6 +6,8 @@
 __all__ = ['last_turns', 'with_text', 'followed_by', 'without_text']
 
 # %% ../../nbs/agents/01_prompts.ipynb #bed29419
+from itertools import islice
+
 from ..core.records import Message
 from ..core.text import text_of
 
@@ -13,11 +15,14 @@ from ..core.text import text_of
 def last_turns(messages: list[Message], turns: int, keep_first: bool = False) -> list[Message]:
     """The system message, the last `turns` exchanges and what follows them. `keep_first` keeps the opening text too."""
     start = int(messages[0]["role"] == "system")
-    replies = [place for place, message in enumerate(messages[:-1]) if message["role"] == "assistant"]
-    if len(replies) <= turns:
+    places = range(len(messages) - 1)
+    replies_from_the_end = (place for place in reversed(places) if messages[place]["role"] == "assistant")
+    last_dropped = next(islice(replies_from_the_end, turns, None), None)
+    if last_dropped is None:
         return list(messages)
-    opening = text_of(messages[start : replies[0]]) if keep_first else ""
-    kept = messages[replies[-turns - 1] + 1 :]
+    first_reply = next(place for place in places if messages[place]["role"] == "assistant")
+    opening = text_of(messages[start:first_reply]) if keep_first else ""
+    kept = messages[last_dropped + 1 :]
     if kept[0]["role"] == "tool":  # its call is gone, and some templates refuse a result without one
         size = next((place for place, message in enumerate(kept) if message["role"] != "tool"), len(kept))
         kept = [{"role": "user", "content": text_of(kept[:size])}, *kept[size:]]

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from ..agents.chat import Agent, AppendOnlyAgent
-from ..agents.layers import has_seats, take_report
+from ..agents.layers import Window, has_seats, take_report
 from ..agents.per_seat import PerSeat
 from ..agents.relay import relay
 from ..core.env import clone
@@ -25,10 +25,16 @@ from ..core.util.seeds import derive_seed
 from ..core.util.watchdog import Watchdog
 
 # %% ../../nbs/sampling/03_conversation.ipynb #750cc599
+def _is_default(agent: Agent) -> bool:
+    return type(agent) is Agent and not vars(agent)
+
+
 def agent_for_episode(prototype: Agent) -> Agent:
     """The agent that plays one episode on behalf of `prototype`."""
-    if type(prototype) is Agent and not vars(prototype):
+    if _is_default(prototype):
         return AppendOnlyAgent()
+    if type(prototype) is Window and _is_default(prototype.inner):
+        return AppendOnlyAgent() | prototype
     if has_seats(prototype):
         return PerSeat(clone(prototype))
     return clone(prototype)
