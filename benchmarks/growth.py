@@ -101,7 +101,7 @@ def start_training(policy: wb.Policy, **options: Any) -> wb.Trainer:
 
 
 def start_and_refit(policy: wb.Policy, file: Path, held_out: bool) -> dict[str, float]:
-    """The seconds until the first step without its evaluation, of that evaluation, and of a later `fit` that has nothing to do."""
+    """The seconds until the first step less its evaluation, of that evaluation, and of an idle `fit`."""
     options = {"tasks": wb.load_tasks(file)}
     if held_out:
         train, test = options["tasks"].split(test=0.001, seed=0)
