@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -9,6 +11,21 @@ import agentrl_wb as wb
 torch.set_num_threads(1)  # tiny models gain nothing from more, and exact resume is promised for a fixed count
 # Ray reads these when it is first imported, by whichever test. They keep its clusters on the loopback address.
 os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def leave_ray():
+    """A process can join one cluster only, so no file leaves one to the next."""
+    yield
+    if "ray" in sys.modules:
+        sys.modules["ray"].shutdown()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def freeze_earlier_objects():
+    """Keeps the cycle collector from scanning torch, transformers and the caches of earlier files again and again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
