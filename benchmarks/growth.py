@@ -132,6 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5, help="each figure is the median of this many")
     parser.add_argument("--only", choices=PARTS, help="measure one part")
+    parser.add_argument("--model", help="a hub name or folder to use in place of the tiny model")
     args = parser.parse_args()
     parts = [args.only] if args.only else PARTS
 
@@ -139,11 +140,11 @@ def main() -> None:
     if "random" in parts:
         players["wb.Random"] = (wb.Random(), None)
     if parts != ["random"]:
-        policy = wb.Policy(tiny_model(max_position_embeddings=16_384), dtype="float32")
+        policy = wb.Policy(args.model or tiny_model(max_position_embeddings=16_384), dtype="float32")
     if "window" in parts:
-        players["a tiny Policy that sees 4 turns"] = (policy, wb.agents.Window(4))
+        players["a model that sees 4 turns"] = (policy, wb.agents.Window(4))
     if "policy" in parts:
-        players["a tiny Policy that sees every turn"] = (policy, None)
+        players["a model that sees every turn"] = (policy, None)
 
     missed = []
     with tempfile.TemporaryDirectory() as folder:

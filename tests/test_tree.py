@@ -204,6 +204,7 @@ def test_random_trees(seed):
     rng, tree = random.Random(seed), TokenTree()
     sequences = [[rng.randrange(2) for _ in range(rng.randint(1, 12))] for _ in range(rng.randint(1, 30))]
     paths = [tree.add(ids) for ids in sequences]
+    assert all(np.array_equal(tree.match(ids), path) for ids, path in zip(sequences, paths, strict=True))
     prefix = {
         node: ids[: depth + 1] for ids, path in zip(sequences, paths, strict=True) for depth, node in enumerate(path)
     }
@@ -217,3 +218,21 @@ def test_random_trees(seed):
     for batch in batches:
         size = len({node for index in batch for node in paths[index]})
         assert size <= max(budget, 2 * max(len(sequences[index]) for index in batch))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_tree_that_grows_by_turns_numbers_each_prefix_in_order(seed):
+    rng = random.Random(seed)
+    tree = TokenTree()
+    node_of = {}
+    sequences = [[]]
+    for _ in range(60):
+        earlier = rng.choice(sequences)
+        kept = earlier if rng.random() < 0.7 else earlier[: rng.randint(0, len(earlier))]
+        ids = kept + [rng.randrange(3) for _ in range(rng.randint(0, 6))]
+        prefixes = [tuple(ids[: depth + 1]) for depth in range(len(ids))]
+        assert tree.match(ids).tolist() == [node_of[prefix] for prefix in prefixes if prefix in node_of]
+        assert tree.add(ids).tolist() == [node_of.setdefault(prefix, len(node_of)) for prefix in prefixes]
+        sequences.append(ids)
+    assert tree.tokens == [prefix[-1] for prefix in node_of]
+    assert tree.depths == [len(prefix) - 1 for prefix in node_of]

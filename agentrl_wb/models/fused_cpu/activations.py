@@ -54,12 +54,12 @@ class ActivationCache:
             return
         paths = [self.tree.add(ids) for ids in sequences]
         for (sequence, position), trunk in zip(places, trunks, strict=True):
-            self.trunks[paths[sequence][position]] = trunk
+            self.trunks[int(paths[sequence][position])] = trunk
 
     def has_trunks(self, ids: list[int]) -> bool:
         path = self.tree.match(ids)
-        return len(path) == len(ids) and all(node in self.trunks for node in path)
+        return len(path) == len(ids) and all(node in self.trunks for node in path.tolist())
 
     def read_trunks(self, sequences: Sequence[list[int]], places: Places) -> Tensor:
         paths = [self.tree.match(ids) for ids in sequences]
-        return torch.stack([self.trunks[paths[sequence][position]] for sequence, position in places])
+        return torch.stack([self.trunks[int(paths[sequence][position])] for sequence, position in places])

@@ -22,7 +22,7 @@ from .stack import FusedDecoder, LayerAttend, Saved
 from ..local.caches import NoCache
 from ..local.forward import Places
 from ..local.scores import ScoringPass
-from ..local.tree import split_tree
+from ..local.tree import NodePath, TokenTree, split_tree
 from ..local.tree_cache import Slots, TreeCache
 
 # %% ../../../nbs/models/fused_cpu/06_cache.ipynb #a06b2099
@@ -34,13 +34,12 @@ def _empty_slots(decoder: FusedDecoder) -> Slots:
     return Slots([hidden] + [keys_or_values] * (2 * len(decoder.modules.layers)))
 
 
-def _places_of(nodes: np.ndarray, paths: list[list[int]]) -> Places:
-    """A (sequence, position) for each of `nodes`."""
-    place_of = {}
+def _places_of(nodes: np.ndarray, tree: TokenTree, paths: list[NodePath]) -> Places:
+    """A (sequence, position) for each of `nodes`, which lie on `paths`."""
+    sequence_of = np.full(len(tree), -1)
     for sequence, path in enumerate(paths):
-        for position, node in enumerate(path):
-            place_of[node] = (sequence, position)
-    return [place_of[node] for node in nodes]
+        sequence_of[path] = sequence
+    return [(int(sequence_of[node]), tree.depths[node]) for node in nodes.tolist()]
 
 # %% ../../../nbs/models/fused_cpu/06_cache.ipynb #0e414e49
 class FusedCache(TreeCache):
@@ -62,9 +61,7 @@ class FusedCache(TreeCache):
         self.recording = Recording(decoder, self.tree, self.slots, limit)
 
     @torch.no_grad()
-    def run_tree(
-        self, sequences: Sequence[list[int]], paths: list[list[int]], new: np.ndarray, old: np.ndarray
-    ) -> None:
+    def run_tree(self, sequences: Sequence[list[int]], paths: list[NodePath], new: np.ndarray, old: np.ndarray) -> None:
         self.slots.reserve(len(self.tree))
         nodes = torch.from_numpy(new)
         key_nodes = np.concatenate([old, new])
@@ -79,7 +76,7 @@ class FusedCache(TreeCache):
 
         ids = torch.tensor([[self.tree.tokens[node] for node in new]])
         angles = self.decoder.angles(torch.tensor([self.tree.depths[node] for node in new]))
-        trunks = self._trunks(sequences, _places_of(new, paths), ids, angles, attend)
+        trunks = self._trunks(sequences, _places_of(new, self.tree, paths), ids, angles, attend)
         saved: Saved | None = [] if self.recording.has_room else None
         self.slots.hidden[nodes] = self.decoder.top(trunks, angles, attend, saved)
         if saved is not None:

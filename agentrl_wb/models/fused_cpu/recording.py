@@ -108,7 +108,7 @@ class Recording:
     def states(self, sequences: Sequence[list[int]], places: Places) -> Tensor:
         """The hidden state at each (sequence, position) in `places`, with a gradient for the adapter."""
         paths = [self.tree.match(ids) for ids in sequences]
-        nodes = torch.tensor([paths[sequence][position] for sequence, position in places])
+        nodes = torch.tensor([int(paths[sequence][position]) for sequence, position in places])
         parameters = [parameter for projection in self.decoder.projections for parameter in projection.parameters()]
         return self.decoder.finish(_RecordedStates.apply(self, nodes, *parameters))
 

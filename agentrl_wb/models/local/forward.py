@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .tree import TokenTree
+from .tree import NodePath, TokenTree
 
 Places: TypeAlias = Sequence[tuple[int, int]]  # the (sequence, position) of each token
 
@@ -81,7 +81,7 @@ def additive(visible: Tensor, model: Any) -> Tensor:
 
 
 def tree_forward(
-    model: Any, tree: TokenTree, paths: Sequence[list[int]], new: np.ndarray, old: np.ndarray, cache: Any = None
+    model: Any, tree: TokenTree, paths: Sequence[NodePath], new: np.ndarray, old: np.ndarray, cache: Any = None
 ) -> tuple[Tensor, Any]:
     """Hidden states `[new, width]` for the nodes `new`, given a `cache` that holds the nodes `old` in that order."""
     visible = tree.ancestry(paths, new, np.concatenate([old, new]))
@@ -100,7 +100,7 @@ def tree_states(model: Any, sequences: Sequence[list[int]], places: Places) -> T
     if len(tree) == len(longest):  # the tree has no branches, so it needs no mask
         return row_states(model, [longest], [(0, position) for _, position in places])
     hidden, _ = tree_forward(model, tree, paths, new=np.arange(len(tree)), old=np.arange(0))
-    nodes = [paths[sequence][position] for sequence, position in places]
+    nodes = [int(paths[sequence][position]) for sequence, position in places]
     return hidden.index_select(0, torch.tensor(nodes, device=hidden.device))
 
 # %% ../../../nbs/models/local/02_forward.ipynb #4344d127

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .caches import NoCache, left_padded
 from .forward import additive, forward, tree_forward
-from .tree import TokenTree, split_tree
+from .tree import NodePath, TokenTree, split_tree
 
 # %% ../../../nbs/models/local/05_tree_cache.ipynb #d1243cd8
 class Slots:
@@ -65,9 +65,9 @@ class TreeCache(NoCache):
         self.slots = Slots()
 
     def start(self, prompts: Sequence[list[int]]) -> None:
-        needed = list(dict.fromkeys(node for ids in prompts for node in self.tree.match(ids)))
-        if len(self.tree) - len(needed) > self.slack:
-            self.renumber(prompts, needed)
+        paths = [self.tree.match(ids) for ids in prompts]
+        if len(self.tree) - len(self.tree.union(paths)) > self.slack:
+            self.renumber(prompts, list(dict.fromkeys(node for path in paths for node in path.tolist())))
 
     def renumber(self, prompts: Sequence[list[int]], needed: list[int]) -> None:
         """Keep only the nodes `needed`, which are those of `prompts`."""
@@ -101,16 +101,14 @@ class TreeCache(NoCache):
         for batch in split_tree([sequences[index] for index in unfinished], self.budget, cached):
             batch_sequences = [sequences[unfinished[item]] for item in batch]
             batch_paths = [paths[unfinished[item]] for item in batch]
-            nodes = np.unique(np.concatenate(batch_paths))
+            nodes = self.tree.union(batch_paths)
             new = nodes[~computed[nodes]]
             if len(new):
                 self.run_tree(batch_sequences, batch_paths, new, old=nodes[computed[nodes]])
                 computed[new] = True
-        return self.slots.hidden[[path[-1] for path in paths]]
+        return self.slots.hidden[[int(path[-1]) for path in paths]]
 
-    def run_tree(
-        self, sequences: Sequence[list[int]], paths: list[list[int]], new: np.ndarray, old: np.ndarray
-    ) -> None:
+    def run_tree(self, sequences: Sequence[list[int]], paths: list[NodePath], new: np.ndarray, old: np.ndarray) -> None:
         """Fill the slots of the nodes `new`. With the nodes `old`, they make up the `paths` of `sequences`."""
         from transformers import DynamicCache
 
@@ -184,7 +182,7 @@ class Branches(NoCache):
         super().__init__(source.model, source.budget)
         self.source = source
         prefixes = [ids[:-1] for ids in sequences]
-        nodes, _ = left_padded([source.tree.match(ids) for ids in prefixes])
+        nodes, _ = left_padded([source.tree.match(ids).tolist() for ids in prefixes])
         self.length = nodes.shape[1]
         self.rows = [_Row(ids, padding=self.length - len(ids)) for ids in prefixes]
         self.buffers = source.gather(nodes, self.room)
@@ -228,7 +226,7 @@ class Branches(NoCache):
         row = self.rows[number]
         added = len(row.hidden)
         if added:
-            nodes = self.source.tree.add(row.ids)[-added:]
+            nodes = self.source.tree.add(row.ids)[-added:].tolist()
             columns = slice(self.length - added, self.length)
             keys_and_values = [buffer[number, :, columns].transpose(0, 1) for buffer in self.buffers]
             self.source.store(nodes, [torch.stack(row.hidden), *keys_and_values])
