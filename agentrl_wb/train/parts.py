@@ -9,7 +9,7 @@ __all__ = ['Transform', 'stateful', 'unchanged', 'PartTable', 'Parts']
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from ..agents.layers import within_layers
 from ..core.advantages import Estimator
@@ -158,10 +158,12 @@ class Parts(PartTable):
         setup.check([self.spec.env, self.spec.agent, self.credit, self.curriculum, *self.transforms, *self.losses])
         setup.check(reward.function for reward in self.rewards)
 
-    def bind_estimator(self, policy: Any) -> Estimator:
-        """The estimator for the `policy` in training. From here on, its state is the one that is saved."""
-        self.table["credit"] = bind_estimator(self.credit, policy)
-        return self.table["credit"]
+    def for_policy(self, policy: Any) -> Self:
+        """These parts, with the estimator bound to the `policy` in training. The settings keep the user's own."""
+        bound = copy.copy(self)
+        bound.credit = bind_estimator(self.credit, policy)
+        bound.table = _table(bound)
+        return bound
 
 # %% ../../nbs/train/13_parts.ipynb #dbbb9b05
 def _table(parts: Parts) -> dict[str, Any]:

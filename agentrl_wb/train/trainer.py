@@ -132,7 +132,7 @@ class Trainer:
         )
         spec = EpisodeSpec(given.env, given.agent, given.sampling)
         train_tasks, held_out_tasks = choose_tasks(given.env, given.tasks, given.eval_tasks)
-        self._parts = parts = Parts(
+        parts = Parts(
             config,
             spec,
             tasks=train_tasks,
@@ -151,7 +151,7 @@ class Trainer:
         self._learners = learners = Learners(given.policy, parts.losses, config, ranks)
         self.policy = learners.main.policy
         parts.check(Setup(given.policy, given.env, train_tasks, count_of(workers)))
-        self._estimator = parts.bind_estimator(self.policy)
+        self._parts = parts = parts.for_policy(self.policy)
         self._collector = Collector(self.policy, learners.role_policies, parts, config, workers, ranks)
         settings = run_settings(Trainer, {"policy": given.policy, **parts.settings}, dir, if_exists)
         self._recorder = RunRecorder(output, settings, parts, learners, ranks)  # last, so a refusal leaves no folder
@@ -181,8 +181,8 @@ class Trainer:
         batch = self._collector.collect(step, _must_succeed(self._recorder.rows))  # propose, play, score
         with within(play=partial(self._collector.extend, batch)):
             rollouts = apply_transforms(batch.trainable(), self._parts.transforms)
-        advantages = rollouts.advantages(self._estimator, per="token")
-        credit_metrics = update_estimator(self._estimator, rollouts)
+        advantages = rollouts.advantages(self._parts.credit, per="token")
+        credit_metrics = update_estimator(self._parts.credit, rollouts)
         loss_metrics = self._learners.update(rollouts, advantages, batch.origin(), step - 1)
         record.add(batch.metrics(advantages) | credit_metrics | loss_metrics, train=batch.scored)
 
