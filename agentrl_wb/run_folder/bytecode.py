@@ -10,6 +10,7 @@ __all__ = ['ATTRIBUTE_LOADS', 'VARIABLE_LOADS', 'bodies', 'instructions', 'listi
 import dis
 from bisect import bisect_left
 from collections.abc import Iterator
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -19,9 +20,14 @@ from ..core.util.plain import to_plain
 _NOISE = {"PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP"}  # these vary with what else is in the cell or file
 
 
-def bodies(code: CodeType) -> Iterator[list[dis.Instruction]]:
+@lru_cache(maxsize=2048)  # describing a run reads each function several times
+def _own_instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
+    return tuple(step for step in dis.get_instructions(code) if step.opname not in _NOISE)
+
+
+def bodies(code: CodeType) -> Iterator[tuple[dis.Instruction, ...]]:
     """The instructions of `code`, and then those of each function inside it."""
-    yield [step for step in dis.get_instructions(code) if step.opname not in _NOISE]
+    yield _own_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from bodies(constant)

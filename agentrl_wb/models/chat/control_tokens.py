@@ -7,6 +7,7 @@ __all__ = ['Controls']
 
 # %% ../../../nbs/models/chat/02_control_tokens.ipynb #76a6241e
 import re
+from functools import lru_cache
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -34,8 +35,12 @@ def _private_spelling(token_id: int) -> str:
     return f"{_PRIVATE}{token_id}{_PRIVATE}"
 
 
-def _private_tokenizer(tokenizer: Any, controls: dict[int, Any]) -> Any:
-    private = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+@lru_cache(maxsize=2)  # every policy on one model can share a copy
+def _private_tokenizer(definition: str, control_ids: tuple[int, ...]) -> Any:
+    """A copy of the tokenizer with this JSON `definition`."""
+    private = Tokenizer.from_str(definition)
+    added = private.get_added_tokens_decoder()
+    controls = {token_id: added[token_id] for token_id in control_ids}
     private.no_truncation()
     private.no_padding()
     private.add_special_tokens([token.content for token in controls.values() if not token.special])
@@ -63,7 +68,7 @@ class Controls:
 
         self._texts = {token_id: text for text, token_id in self.ids.items()}
         self._unknown_id = tokenizer.unk_token_id
-        self._private = _private_tokenizer(tokenizer, controls)
+        self._private = _private_tokenizer(tokenizer.backend_tokenizer.to_str(), tuple(controls))
         self._real_ids = {self._private.token_to_id(_private_spelling(token_id)): token_id for token_id in controls}
 
     def escape(self, value: Any) -> Any:
