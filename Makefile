@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo lab export test test-all lint check-export test-notebooks test-package test-tutorials \
-	setup-envs test-envs test-course docs bench faults test-backends test-unsloth test-vllm test-gpu
+	test-programs setup-envs test-envs test-course docs bench faults test-backends test-unsloth test-vllm test-gpu
 
 INSTALL = PYTHONWARNINGS=ignore "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable
 
@@ -43,7 +43,7 @@ export: setup
 
 test: lint check-export test-notebooks test-package
 
-test-all: setup-envs test test-envs test-tutorials
+test-all: setup-envs test test-programs test-envs test-tutorials
 
 setup-envs: .venv/installed-envs
 
@@ -68,6 +68,9 @@ test-notebooks: setup
 
 test-package: setup
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile
+
+test-programs: setup
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile -m program
 
 test-envs: setup-envs
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 -m real

@@ -1,15 +1,22 @@
-"""Small environments and models that several test files use."""
+"""Small environments and models that several test files use.
+
+Worker processes import this file for its environments, so torch is imported only where it is used.
+"""
 
 import random
 from functools import cache
 
-import torch
-
 import agentrl_wb as wb
-from agentrl_wb.models.tiny import tiny_model
-from agentrl_wb.train.learner import Learner
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def tiny_model(*args, **settings):
+    from agentrl_wb.models import tiny
+
+    return tiny.tiny_model(*args, **settings)
+
+
 tiny = cache(tiny_model)
 
 
@@ -42,6 +49,8 @@ class Chat(wb.Env):
 
 def perturbed(policy, seed=0, size=0.05):
     """A copy of `policy` whose adapter is not zero."""
+    import torch
+
     twin, noise = policy.trainable(seed), torch.Generator().manual_seed(seed)
     for name, weight in twin.model.named_parameters():
         if "lora_B" in name:
@@ -57,6 +66,10 @@ def mixed_rollouts(policy):
 
 
 def gradient(policy, rollouts, losses=None, learner=None):
+    import torch
+
+    from agentrl_wb.train.learner import Learner
+
     learner = learner or Learner(policy, losses or [wb.losses.Clipped(), wb.losses.Entropy(0.1)], 1e-3, 0)
     noise = random.Random(0)
     advantages = rollouts.advantages(lambda batch: [[noise.gauss() for _ in g.episodes] for g in batch], per="token")
@@ -87,6 +100,8 @@ def sampled_logprobs(rollouts):
 
 def own_logprobs(model, call):
     """The log-probs of a free-text call, from nothing but the model's own forward pass."""
+    import torch
+
     ids = torch.tensor([call.prompt_ids + call.token_ids], device=model.device)
     logits = model(input_ids=ids).logits[0, len(call.prompt_ids) - 1 : -1].float() / (call.temperature or 1)
     return logits.log_softmax(-1)[range(len(call.token_ids)), call.token_ids]

@@ -18,6 +18,7 @@ two = wb.Rollouts.from_dict({{"groups": [{{"episodes": episodes}}]}})""",
 ]
 
 
+@pytest.mark.program
 def test_a_slider_moves_a_turn_opens_and_the_saved_notebook_keeps_both(tmp_path):
     with server(tmp_path) as address, browser() as page:
         _, lab, heat = run_notebook(page, address, tmp_path, SOURCES)

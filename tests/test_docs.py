@@ -12,11 +12,17 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
+def uses_ray(page):
+    return 'executor="ray"' in page.read_text()
+
+
+def case(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.program] if uses_ray(page) else [])
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if "```python" in page.read_text()])
 def test_examples_run(page, tmp_path, monkeypatch):
-    if 'executor="ray"' in page.read_text():
+    if uses_ray(page):
         pytest.importorskip("ray")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}

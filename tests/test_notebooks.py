@@ -17,6 +17,7 @@ def execute(notebook, folder):
     return nbclient.NotebookClient(notebook, timeout=1200, resources={"metadata": {"path": folder}}).execute()
 
 
+@pytest.mark.program
 def test_curves_update_in_place(tmp_path):
     sources = [
         f"import agentrl_wb as wb\ntrainer = wb.Trainer(wb.Policy({tiny('llama')!r}), wb.envs.Courier(), eval_tasks=2)",

@@ -97,6 +97,7 @@ def test_every_rank_hears_why_a_run_cannot_go_on(two, case):
     assert all(REFUSED[case] in text for text in said(two / case))
 
 
+@pytest.mark.program
 def test_accelerate_launches_the_same_script(policy, tmp_path):
     launcher = "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {}"
     assert_same_updates(policy, launch(launcher, tmp_path / "two", "idle-rank"), "idle-rank", tmp_path)

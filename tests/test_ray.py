@@ -14,6 +14,8 @@ from helpers import Guess, defined, perturbed, without_time
 
 import agentrl_wb as wb
 
+pytestmark = pytest.mark.program
+
 SMALL = {"tasks_per_step": 2, "group_size": 4, "eval_tasks": 2, "eval_every": 2, "lr": 1e-2, "progress": False}
 
 

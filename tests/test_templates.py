@@ -21,7 +21,8 @@ CONTROL = re.compile(
     r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?(?:INST|SYSTEM_PROMPT)\]|</?(?:s|assistant)>"
 )
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is 2+2?"}
-every_template = pytest.mark.parametrize("name", NAMES)
+# The scope runs all the tests of one template together, while transformers still has it compiled.
+every_template = pytest.mark.parametrize("name", NAMES, scope="module")
 
 
 @cache

@@ -43,6 +43,7 @@ for until in (1, 3):
     return wb.Run(tmp_path / "run"), done.stdout.splitlines()[-1:]
 
 
+@pytest.mark.program
 def test_wandb_gets_the_metrics_offline(policy, tmp_path):
     records = pytest.importorskip("wandb.proto.wandb_internal_pb2")
     run, _ = tracked(policy, tmp_path, "wb.trackers.WandB(mode='offline')")
@@ -66,6 +67,7 @@ def leveldb_records(data):
             record = b""
 
 
+@pytest.mark.program
 def test_trackio_gets_the_metrics(policy, tmp_path):
     pytest.importorskip("trackio")
     read = """
