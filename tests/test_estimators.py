@@ -34,7 +34,7 @@ CASES = [
     for name, kind in REFERENCES.items()
     for case in json.loads((Path(__file__).parent / f"vectors/{name}.json").read_text())["cases"]
 ]
-NAMES = [name for name in credit.__all__ if name not in ("make", "ProgressAdvantage", "Distill", "ATOD")]
+NAMES = [name for name in credit.__all__ if name not in ("make", "ProgressAdvantage", "Distill", "ATOD", "Oracle")]
 
 
 def close(expected):

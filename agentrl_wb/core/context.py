@@ -6,13 +6,13 @@
 __all__ = ['Context', 'current', 'within']
 
 # %% ../../nbs/core/20_context.ipynb #7f6c7db1
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .scoring import as_score
+from .scoring import Reward, as_score
 from .util.schedules import Coefficient, value_at
 
 # %% ../../nbs/core/20_context.ipynb #a984d8d3
@@ -25,6 +25,9 @@ class Context:
 
     `policy` is the one in training, `roles` has the policies of other roles, and `reference` is what they all began
     as. In a transform, `play()` gives another scored batch of new tasks.
+
+    `env`, `agent`, `sampling`, `rewards` and `env_weight` are the run's. `true_credit(rollouts)` gives the true
+    advantage of each turn under them, nested `[group][episode][turn]`.
     """
 
     step: int | None = None
@@ -35,6 +38,12 @@ class Context:
     reference: Any = None
     roles: Mapping[str, Any] = field(default_factory=dict)
     play: Callable[[], Any] | None = None
+    env: Any = None
+    agent: Any = None
+    sampling: Any = None
+    rewards: Sequence[Reward] = ()
+    env_weight: Coefficient = 1.0
+    true_credit: Callable[[Any], list[Any]] | None = None
 
     def log(self, name: str, value: float) -> None:
         """Put a number into this step's row of the metrics."""

@@ -95,6 +95,10 @@ class Env:
         """A good action in the current state, for `wb.Expert`."""
         raise UsageError(f"{type(self).__name__} has no expert. Add a method expert(self) that returns an action.")
 
+    def default_agent(self) -> Any:
+        """The agent that plays when none is given, such as `wb.agents.Window(0)`. None means the plain `wb.Agent`."""
+        return None
+
     def chance(self, odds: Mapping[_T, float]) -> _T:
         """Draw one outcome, as in `self.chance({"slip": 0.2, "hold": 0.8})`. Use it in `step`.
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make', 'GRPO', 'DrGRPO', 'RLOO', 'ReinforcePP', 'GAE', 'GiGPO', 'BiPACE', 'RewardFlow', 'ECHO', 'CWGRPO', 'SPO',
            'SCPO', 'TStar', 'AReW', 'ProgressAdvantage', 'PathRouter', 'PerPosition', 'ByVariant', 'ByRole', 'Distill',
-           'ATOD']
+           'ATOD', 'Oracle']
 
 # %% ../../nbs/credit/index.ipynb #7254ba1e
 import inspect
@@ -24,6 +24,7 @@ from .echo import ECHO
 from .gae import GAE
 from .gigpo import GiGPO
 from .grpo import GRPO
+from .oracle import Oracle
 from .path_router import PathRouter
 from .per_position import PerPosition
 from .progress_advantage import ProgressAdvantage
@@ -38,6 +39,7 @@ from .t_star import TStar
 _all_ = [
     "GRPO", "DrGRPO", "RLOO", "ReinforcePP", "GAE", "GiGPO", "BiPACE", "RewardFlow", "ECHO", "CWGRPO", "SPO", "SCPO",
     "TStar", "AReW", "ProgressAdvantage", "PathRouter", "PerPosition", "ByVariant", "ByRole", "Distill", "ATOD",
+    "Oracle",
 ]
 # fmt: on
 _TRAINABLE = [globals()[name] for name in _all_ if name not in ("ProgressAdvantage", "Distill", "ATOD")]

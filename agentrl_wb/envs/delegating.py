@@ -12,6 +12,7 @@ from typing import Any, Self
 from ..core.env import Env, clone
 from ..core.records import Step, Task
 from ..core.util.errors import UsageError
+from ..run_folder.rebuilding import alike
 
 # %% ../../nbs/envs/00_delegating.ipynb #2a79a71c
 class Delegating(Env):
@@ -39,6 +40,23 @@ class Delegating(Env):
 
     def expert(self) -> str:
         return self.playing.expert()
+
+    def default_agent(self) -> Any:
+        """The default agent of the wrapped environments, which must agree on it."""
+        first, *others = [env.default_agent() for env in self._wrapped()] or [None]
+        if not all(alike(first, other) for other in others):
+            raise UsageError(
+                f"The environments in this {type(self).__name__} have different default agents. Choose one with agent=."
+            )
+        return first
+
+    def _wrapped(self) -> list[Env]:
+        """The prototypes: those that are attributes, and those in an attribute that is a dict."""
+        held: list[Any] = []
+        for name, value in vars(self).items():
+            if name != "playing":
+                held += value.values() if isinstance(value, dict) else [value]
+        return [value for value in held if isinstance(value, Env)]
 
     def close(self) -> None:
         vars(self).pop("playing", Env()).close()

@@ -19,6 +19,7 @@ from ..core.util.errors import UsageError
 from ..core.util.seeds import derive_seed
 from ..models.policy import Policy
 from ..sampling.collect import EpisodeSpec, report_failures, report_unscored
+from ..sampling.routing import RoleRouter
 from ..sampling.tasks import as_tasks, has_data
 from ..sampling.workers.pools import Workers, started
 from ..sampling.workers.process import Worker
@@ -27,7 +28,6 @@ from .config import TrainConfig
 from .generators import seeded
 from .parts import Parts
 from .ranks import Ranks, state_digest
-from .roles import RoleRouter
 
 Plan: TypeAlias = Sequence[tuple[Task, Sequence[Any]]]  # for each group, its task and the variant of each episode
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from .. import losses
-from ..agents.chat import Agent
 from ..core.env import Env
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampling
@@ -31,6 +30,7 @@ from ..run_folder.rebuilding import alike
 from ..run_folder.restoring import GONE, Restorer, old_value
 from ..run_folder.settings import Header, RunSettings, describer_for, recorded_weights
 from ..run_folder.sharing import recorded_defaults
+from ..sampling.collect import EpisodeSpec
 from ..sampling.tasks import choose_tasks
 
 _NOT_SETTINGS = ("dir", "if_exists", "workers", "trackers", "keep_checkpoints", "keep_episodes", "progress")
@@ -51,8 +51,8 @@ def keyword_defaults(owner: Any) -> dict[str, Any]:
 
 def _as_recorded(name: str, value: Any, keywords: Mapping[str, Any]) -> Any:
     """The keyword `name` in the form that a run records: a part for a part's name or for None, and so on."""
-    makers: dict[str, Callable[[], Any]] = {"losses": losses.defaults, "agent": Agent, "sampling": Sampling}
-    makers["curriculum"] = Curriculum
+    makers: dict[str, Callable[[], Any]] = {"losses": losses.defaults, "curriculum": Curriculum, "sampling": Sampling}
+    makers["agent"] = lambda: EpisodeSpec(keywords["env"], None, None).agent
     if value is None and name in makers:
         return makers[name]()
     if name == "tasks":

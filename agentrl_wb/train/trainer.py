@@ -8,11 +8,13 @@ __all__ = ['apply_transforms', 'Trainer']
 # %% ../../nbs/train/18_trainer.ipynb #bc285cba
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from ..agents.chat import Agent
+from ..analysis.situation import playing
 from ..core.advantages import Estimator
 from ..core.context import within
 from ..core.env import Env
@@ -37,8 +39,8 @@ from .collector import Collector
 from .config import TrainConfig
 from .held_out import score_held_out
 from .parts import Parts, Transform, unchanged
-from .ranks import ranks_from_environment
-from .recorder import Output, RunRecorder, StepRecord
+from .ranks import Ranks, ranks_from_environment
+from .recorder import Output, Recorder, RunRecorder, StepRecord
 from .resuming import run_settings, with_recorded_defaults
 from .roles import Learners
 from .run import Run
@@ -147,19 +149,18 @@ class Trainer:
         keep = {"checkpoints": keep_checkpoints, "episodes": keep_episodes}
         output = Output(dir, if_exists, keep, make_trackers(trackers))
 
-        self._ranks = ranks = ranks_from_environment()
+        self._ranks = ranks = self._new_ranks()
         self._learners = learners = Learners(given.policy, parts.losses, config, ranks)
         self.policy = learners.main.policy
         parts.check(Setup(given.policy, given.env, train_tasks, count_of(workers)))
         self._parts = parts = parts.for_policy(self.policy)
         self._collector = Collector(self.policy, learners.role_policies, parts, config, workers, ranks)
-        settings = run_settings(Trainer, {"policy": given.policy, **parts.settings}, dir, if_exists)
-        self._recorder = RunRecorder(output, settings, parts, learners, ranks)  # last, so a refusal leaves no folder
+        self._recorder = self._new_recorder(given.policy, output)  # last, so a refusal leaves no folder
 
     def fit(self, until: int, *, progress: bool = True) -> Run:
         """Train until step `until`, starting from the last checkpoint in the folder."""
         deque(self._steps(until, progress), maxlen=0)  # unlike a for loop, Ctrl-C cannot leave this suspended
-        return Run(self._recorder.folder.path)
+        return Run(cast(RunRecorder, self._recorder).folder.path)
 
     def steps(self, until: int, *, progress: bool = True) -> Iterator[dict[str, Any]]:
         """As `fit`, but yields each step's metrics once it is saved. Leave the loop to stop early."""
@@ -191,6 +192,16 @@ class Trainer:
             played = self._collector.play_held_out(must_succeed=step == 0)
             judged, metrics = score_held_out(played, self._parts.rewards, self._config.env_weight, step)
         record.add(metrics, eval=judged)
+
+    def _playing(self) -> AbstractContextManager[None]:
+        return playing(self.policy, self._parts.spec, self._parts.rewards, self._config.env_weight)
+
+    def _new_ranks(self) -> Ranks:
+        return ranks_from_environment()
+
+    def _new_recorder(self, reference: Policy, output: Output) -> Recorder:
+        settings = run_settings(Trainer, {"policy": reference, **self._parts.settings}, output.dir, output.if_exists)
+        return RunRecorder(output, settings, self._parts, self._learners, self._ranks, self._playing)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_recorder" in vars(self):  # the trainer is built
