@@ -64,8 +64,10 @@ class Dice:
 def _is_distribution(odds: object) -> bool:
     if not isinstance(odds, Mapping):
         return False
-    if not all(isinstance(value, Real) and float(value) >= 0 for value in odds.values()):
-        return False
+    for value in odds.values():
+        is_number = type(value) is float or isinstance(value, Real)  # the first test is much quicker
+        if not (is_number and float(value) >= 0):
+            return False
     return math.isclose(sum(odds.values()), 1, abs_tol=1e-6)
 
 

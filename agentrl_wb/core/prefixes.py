@@ -12,13 +12,14 @@ from typing import Any
 from .util.plain import to_plain
 
 _RECENT_SOURCES = 4
+_COMPARABLE = (int, str)
 
 # %% ../../nbs/core/03_prefixes.ipynb #e8ff937e
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """The length of the longest common prefix."""
     if type(first) is not type(second):  # a list never equals a tuple
         return shared_length(list(first), list(second))
-    shorter, longer = sorted((first, second), key=len)
+    shorter, longer = (first, second) if len(first) <= len(second) else (second, first)
     if longer[: len(shorter)] == shorter:
         return len(shorter)
     agreed = 0  # the prefixes of this length are equal
@@ -32,6 +33,14 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     return agreed
 
 # %% ../../nbs/core/03_prefixes.ipynb #bc3cef80
+def _plainly_differ(first: Any, second: Any) -> bool:
+    """Whether these are two different ids, or two messages with different text. It is a quick test, for most cases."""
+    if type(first) is dict and type(second) is dict:
+        first = first.get("content")
+        second = second.get("content")
+    return isinstance(first, _COMPARABLE) and isinstance(second, _COMPARABLE) and first != second
+
+
 def _stored_shared_length(first: list[Any], second: list[Any]) -> int:
     """The length of the longest prefix that need be stored only once."""
     try:
@@ -39,7 +48,9 @@ def _stored_shared_length(first: list[Any], second: list[Any]) -> int:
     except (ValueError, TypeError, RuntimeError):  # comparing two arrays or tensors gives no single truth value
         length = 0
     limit = min(len(first), len(second))
-    while length < limit and to_plain(first[length]) == to_plain(second[length]):
+    while length < limit and not _plainly_differ(first[length], second[length]):
+        if to_plain(first[length]) != to_plain(second[length]):
+            break
         length += 1
     return length
 
@@ -64,7 +75,9 @@ class PrefixWriter:
         best_length = _stored_shared_length(items, self._earlier[newest])
         for source in [*older, 0]:
             candidate = self._earlier[source]
-            if len(candidate) <= best_length:
+            if best_length == len(items):
+                break
+            if len(candidate) <= best_length or _plainly_differ(items[best_length], candidate[best_length]):
                 continue
             length = _stored_shared_length(items, candidate)
             if length > best_length:

@@ -9,6 +9,7 @@ __all__ = ['dump_group', 'parse_group', 'save_groups', 'json_lines', 'load_group
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import lru_cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from .util.errors import FormatError, check_name
 from .util.files import PathLike, check_format, write_text
 from .util.garbage import collection_paused, untrack
 from .util.interrupts import interruptible
-from .util.plain import from_plain, to_plain
+from .util.plain import ALWAYS_PLAIN, from_plain, to_plain
 
 _FORMAT = "agentrl_wb.rollouts"
 _VERSION = 1
@@ -29,12 +30,22 @@ _VERSION = 1
 _PROMPT_FIELDS = ("messages", "prompt_ids")
 
 
+@lru_cache(maxsize=16)
+def _field_names(record_type: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(record_type))
+
+
 def _plain_fields(record: Any, **already_plain: Any) -> dict[str, Any]:
     """The fields of `record` as plain data. Those that are given as keywords are taken as they are."""
-    return {
-        field.name: already_plain[field.name] if field.name in already_plain else to_plain(getattr(record, field.name))
-        for field in fields(record)
-    }
+    data = {}
+    for name in _field_names(record.__class__):
+        value = getattr(record, name)
+        if name in already_plain:
+            value = already_plain[name]
+        elif type(value) not in ALWAYS_PLAIN:
+            value = to_plain(value)
+        data[name] = value
+    return data
 
 
 def dump_group(group: Group) -> str:
@@ -53,7 +64,7 @@ def dump_group(group: Group) -> str:
         return _plain_fields(episode, task=_plain_fields(episode.task), turns=turns)
 
     episodes = [dump_episode(episode) for episode in group.episodes]
-    return json.dumps({"episodes": episodes}, separators=(",", ":"))
+    return json.dumps({"episodes": episodes}, separators=(",", ":"), check_circular=False)
 
 # %% ../../nbs/core/04_storage.ipynb #cdb54bde
 def parse_group(line: bytes | str) -> Group:

@@ -9,7 +9,7 @@ __all__ = ['Prompt', 'SampledText', 'Codec']
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from tokenizers.decoders import DecodeStream
 
@@ -80,6 +80,25 @@ def _before_stop_string(text: str, stop: Sequence[str]) -> str:
     starts = [text.index(string) for string in stop if string in text]
     return text[: min(starts, default=len(text))]
 
+# %% ../../../nbs/models/chat/04_codec.ipynb #75def2ef
+_CACHED_PROMPTS = 512
+_LONGEST_CACHED = 4096  # characters
+_LONGEST_CACHED_REPLY = 16  # tokens
+_Frozen: TypeAlias = tuple[tuple[tuple[str, str], ...], ...]  # the items of each message
+
+
+def _frozen(messages: list[Message]) -> _Frozen | None:
+    """`messages` as a key for the cache, or None if they are long, or hold a sampled reply or anything but text."""
+    characters = 0
+    for message in messages:
+        for name, value in message.items():
+            if type(name) is not str or type(value) is not str:
+                return None
+            characters += len(name) + len(value)
+    if characters > _LONGEST_CACHED:
+        return None
+    return tuple([tuple(message.items()) for message in messages])
+
 # %% ../../../nbs/models/chat/04_codec.ipynb #dd59b388
 class Codec:
     """The ids of one tokenizer and template. `stop_ids` are the model's own, which may be several."""
@@ -99,15 +118,16 @@ class Codec:
         if not self.stop_ids:
             raise UsageError(f"{tokenizer.name_or_path} has no token that ends a reply. Set its eos_token.")
         self._cached_trie = lru_cache(maxsize=1024)(self._trie)
+        self._cached_pieces = lru_cache(maxsize=1024)(self._pieces)
+        self._cached_prompt = lru_cache(maxsize=_CACHED_PROMPTS)(self._frozen_prompt)
 
     def prompt(self, messages: list[Message], tools: list[Any] | None = None, direct: bool = False) -> Prompt:
         """The prompt for a reply to `messages`. With `direct`, it runs on to where a bare answer starts."""
-        escape = self.controls.escape
-        escaped = [escape(self._with_reasoning_field(message)) for message in messages]
-        text = self.template.render(escaped, escape(tools))
-        ids = self._continued_ids(messages, text) or self.controls.encode(text)
-        lead = self.format.lead if direct else ""
-        return Prompt(text + lead, ids + self.controls.encode(lead, continuing=True))
+        frozen = None if tools else _frozen(messages)
+        if frozen is None:
+            return self._prompt(messages, tools, direct)
+        cached = self._cached_prompt(frozen, direct, self.template.source())
+        return Prompt(cached.text, list(cached.ids))
 
     def choices(self, choices: Sequence[str]) -> ChoiceTrie:
         return self._cached_trie(tuple(choices))
@@ -117,12 +137,8 @@ class Codec:
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """The text that each token adds. A character that spans tokens goes to the last of them."""
-        stream = DecodeStream(skip_special_tokens=False)
-        tokenizer = self.tokenizer.backend_tokenizer
-        try:
-            return [stream.step(tokenizer, token) or "" for token in ids]
-        except Exception:  # tokenizers raises the bare class when stray bytes change text that it has already given
-            return [self.decode([token]) for token in ids]
+        pieces_of = self._cached_pieces if len(ids) <= _LONGEST_CACHED_REPLY else self._pieces
+        return list(pieces_of(tuple(ids)))
 
     def reply(self, prompt: Prompt, ids: list[int], choices: Sequence[str] | None, stop: Sequence[str]) -> SampledText:
         """The text of sampled `ids`, up to the stop id or the first `stop` string."""
@@ -148,6 +164,26 @@ class Codec:
         if call.token_ids and self._same_text(call.prompt_ids + call.token_ids, prompt_ids + token_ids):
             return call  # it was sampled with this vocabulary and template, by a model of another name
         return replace(call, prompt_ids=prompt_ids, token_ids=token_ids, logprobs=[], entropies=[], pieces=[])
+
+    def _prompt(self, messages: list[Message], tools: list[Any] | None, direct: bool) -> Prompt:
+        escape = self.controls.escape
+        escaped = [escape(self._with_reasoning_field(message)) for message in messages]
+        text = self.template.render(escaped, escape(tools))
+        ids = self._continued_ids(messages, text) or self.controls.encode(text)
+        lead = self.format.lead if direct else ""
+        return Prompt(text + lead, ids + self.controls.encode(lead, continuing=True))
+
+    def _frozen_prompt(self, frozen: _Frozen, direct: bool, source: str) -> Prompt:
+        """The template's `source` only joins the cache's key, since a tokenizer can be given another template."""
+        return self._prompt([dict(items) for items in frozen], None, direct)
+
+    def _pieces(self, ids: tuple[int, ...]) -> list[str]:
+        stream = DecodeStream(skip_special_tokens=False)
+        tokenizer = self.tokenizer.backend_tokenizer
+        try:
+            return [stream.step(tokenizer, token) or "" for token in ids]
+        except Exception:  # tokenizers raises the bare class when stray bytes change text that it has already given
+            return [self.decode([token]) for token in ids]
 
     def _continued_ids(self, messages: list[Message], text: str) -> list[int] | None:
         """The ids of the rendered `text`, reusing those of the latest sampled reply that it continues, if any."""

@@ -20,6 +20,8 @@ _HIDDEN = "\ufdd0"  # stands on both sides of the id of a control string in cont
 _PRIVATE = "\ufdd1"  # stands on both sides of the id of a control token that the template wrote
 _UNWRITABLE = re.compile(f"[\ud800-\udfff{_HIDDEN}{_PRIVATE}]")
 _ANCHOR = f"{_PRIVATE}anchor{_PRIVATE}"  # a token to put first, so that the text after it does not start a string
+_CACHED_STRETCHES = 512
+_LONGEST_CACHED = 4096  # characters
 
 # %% ../../../nbs/models/chat/02_control_tokens.ipynb #e8a7154c
 def _control_tokens(tokenizer: Any, sample: str) -> dict[int, Any]:
@@ -70,6 +72,8 @@ class Controls:
         self._unknown_id = tokenizer.unk_token_id
         self._private = _private_tokenizer(tokenizer.backend_tokenizer.to_str(), tuple(controls))
         self._real_ids = {self._private.token_to_id(_private_spelling(token_id)): token_id for token_id in controls}
+        self._cuts = {token.content for token in controls.values() if not token.normalized}
+        self._cached_ids = lru_cache(maxsize=_CACHED_STRETCHES)(self._ids_at_once)
 
     def escape(self, value: Any) -> Any:
         """`value` with the control strings in all its text hidden. Lone surrogates become U+FFFD."""
@@ -83,6 +87,25 @@ class Controls:
 
     def encode(self, text: str, continuing: bool = False) -> list[int]:
         """The ids of rendered text. `continuing` says that it follows other ids, and so does not start a string."""
+        ids: list[int] = []
+        for stretch in self._stretches(text):
+            ids_of = self._cached_ids if len(stretch) <= _LONGEST_CACHED else self._ids_at_once
+            if ids:
+                ids += ids_of(stretch, False)[1:]  # its first token ended the stretch before
+            else:
+                ids += ids_of(stretch, continuing)
+        return ids
+
+    def _stretches(self, text: str) -> list[str]:
+        stretches = []
+        start = 0
+        for match in self.pattern.finditer(text):
+            if match[0] in self._cuts:
+                stretches.append(text[start : match.end()])
+                start = match.start()
+        return [*stretches, text[start:]]
+
+    def _ids_at_once(self, text: str, continuing: bool) -> tuple[int, ...]:
         text = self.pattern.sub(lambda match: _private_spelling(self.ids[match[0]]), text)
         text = re.sub(rf"{_HIDDEN}(\d+){_HIDDEN}", lambda match: self._texts[int(match[1])], text)
         ids = []
@@ -93,7 +116,7 @@ class Controls:
                     ids += self._private_ids(character, continuing=True)
             else:
                 ids.append(self._real_ids.get(token_id, token_id))
-        return ids
+        return tuple(ids)
 
     def _hide(self, match: re.Match[str]) -> str:
         control = match[0]

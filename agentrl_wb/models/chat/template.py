@@ -102,6 +102,10 @@ class Template:
         folding = _FOLDINGS[self.folding(messages, tools)]
         return self._apply(folding.apply(messages), tools, prompt)
 
+    def source(self, tools: list[Any] | None = None) -> str:
+        """The template's Jinja source. A tokenizer may have another one for conversations with `tools`."""
+        return self.tokenizer.get_chat_template(self._source, tools)
+
     def folding(self, messages: list[Message], tools: list[Any] | None = None) -> int:
         """How much folding these roles need; 0 is none."""
         shape = (bool(tools), *((message["role"], bool(message.get("tool_calls"))) for message in messages))
@@ -134,7 +138,7 @@ class Template:
         if self._in_parts:
             messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
         try:
-            source = _CLOCK + self.tokenizer.get_chat_template(self._source, tools)
+            source = _CLOCK + self.source(tools)
             return self.tokenizer.apply_chat_template(
                 messages, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=prompt, **self.kwargs
             )

@@ -17,6 +17,8 @@ from ...core.prefixes import shared_length
 
 NodePath: TypeAlias = np.ndarray  # the nodes that one sequence runs through
 _ROOT = -1  # the parent of every first token
+_CACHED_PATHS = 1024
+_LONGEST_CACHED = 256  # tokens
 
 # %% ../../../nbs/models/local/00_tree.ipynb #4fd8bb95
 @dataclass
@@ -37,12 +39,25 @@ class TokenTree:
         self.depths: list[int] = []
         self._chains: dict[tuple[int, int], _Chain] = {}  # by the parent and the token of the chain's first node
         self._ending_at: dict[int, _Chain] = {}  # by the chain's last node, which is a leaf
+        self._paths: dict[tuple[int, ...], NodePath] = {}  # of short sequences that are in the tree, and so stay there
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def match(self, ids: Sequence[int]) -> NodePath:
-        """The nodes of the longest prefix of `ids` that is in the tree."""
+        """The nodes of the longest prefix of `ids` that is in the tree. The array may be read-only."""
+        if len(ids) > _LONGEST_CACHED:
+            return self._walk(ids)
+        key = tuple(ids)
+        path = self._paths.get(key)
+        if path is None:
+            path = self._walk(ids)
+            if len(path) == len(ids) and len(self._paths) < _CACHED_PATHS:
+                path.flags.writeable = False
+                self._paths[key] = path
+        return path
+
+    def _walk(self, ids: Sequence[int]) -> NodePath:
         pieces = [np.arange(0)]
         parent = _ROOT
         depth = 0

@@ -65,6 +65,8 @@ class TreeCache(NoCache):
         self.slots = Slots()
 
     def start(self, prompts: Sequence[list[int]]) -> None:
+        if len(self.tree) <= self.slack:
+            return
         paths = [self.tree.match(ids) for ids in prompts]
         if len(self.tree) - len(self.tree.union(paths)) > self.slack:
             self.renumber(prompts, list(dict.fromkeys(node for path in paths for node in path.tolist())))
@@ -82,9 +84,10 @@ class TreeCache(NoCache):
 
     def fill(self, sequences: Sequence[list[int]]) -> Tensor:
         """Fill the slots of all the nodes of `sequences`, and return the hidden slot of each one's last node."""
+        long_sequences = [ids for ids in sequences if len(ids) > self.budget]
         while True:  # a long prompt goes in by stretches, which keeps the mask small
             stretches = []
-            for ids in sequences:
+            for ids in long_sequences:
                 end = len(self.tree.match(ids)) + self.budget
                 if end < len(ids):
                     stretches.append(ids[:end])
