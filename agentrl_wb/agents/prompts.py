@@ -20,8 +20,10 @@ def last_turns(messages: list[Message], turns: int, keep_first: bool = False) ->
     last_dropped = next(islice(replies_from_the_end, turns, None), None)
     if last_dropped is None:
         return list(messages)
-    first_reply = next(place for place in places if messages[place]["role"] == "assistant")
-    opening = text_of(messages[start:first_reply]) if keep_first else ""
+    opening = ""
+    if keep_first:
+        first_reply = next(place for place in places if messages[place]["role"] == "assistant")
+        opening = text_of(messages[start:first_reply])
     kept = messages[last_dropped + 1 :]
     if kept[0]["role"] == "tool":  # its call is gone, and some templates refuse a result without one
         size = next((place for place, message in enumerate(kept) if message["role"] != "tool"), len(kept))

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
+from itertools import repeat
 from numbers import Real
 from typing import Any, Self, TypeAlias
 
@@ -54,6 +55,9 @@ class Sampling:
         object.__setattr__(self, "stop", stop)
 
 # %% ../../nbs/core/16_sampler.ipynb #7b7b2e7b
+_LISTS = (list, tuple)
+
+
 class FinalMessages(list[Message]):
     """Messages that are already checked and that their owner never edits, so copies of the list may share them."""
 
@@ -68,19 +72,19 @@ def as_messages(messages: Any, source: str) -> list[Message]:
         return list(messages)
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
-    if not (isinstance(messages, list | tuple) and messages and all(_is_message(item) for item in messages)):
+    if not (isinstance(messages, _LISTS) and messages and all(map(_is_message, messages))):
         raise UsageError(
             f"{source} must be text, or a list of messages like {{'role': 'user', 'content': 'text'}}; "
             f"got {messages!r:.200}."
         )
-    return [dict(message) for message in messages]
+    return list(map(dict, messages))
 
 # %% ../../nbs/core/16_sampler.ipynb #12545121
 def as_choices(choices: Any, source: str) -> list[str] | None:
     """A checked copy of a list of choices, without repeats. None means free text."""
     if choices is None:
         return None
-    if not (isinstance(choices, list | tuple) and choices and all(isinstance(item, str) for item in choices)):
+    if not (isinstance(choices, _LISTS) and choices and all(map(isinstance, choices, repeat(str)))):
         raise UsageError(
             f"{source} must be a list of at least one string, or None for free text; got {choices!r:.200}."
         )

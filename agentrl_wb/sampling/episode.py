@@ -15,8 +15,10 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from ..agents.chat import Agent
+from ..agents.layers import looks_back
 from ..core.chance import Dice
 from ..core.context import within
+from ..core.copies import deep_copy
 from ..core.env import Env, clone
 from ..core.records import Call, Episode, Group, Step, Task, Turn
 from ..core.restore import forked
@@ -100,8 +102,8 @@ class EpisodeRunner:
     def decide(self) -> Generator[Request, Call, Turn]:
         """The agent's half of a turn."""
         turn = Turn(len(self.episode.turns), self.step.observation, self.step.state, self.step.choices)
-        self.agent.choices = copy.copy(turn.choices)
-        action = yield from _run_agent(self, turn, "act", copy.deepcopy(turn.observation))
+        self.agent.choices = None if turn.choices is None else list(turn.choices)
+        action = yield from _run_agent(self, turn, "act", deep_copy(turn.observation))
         _record_action(turn, action, self.agent_name)
         return turn
 
@@ -205,7 +207,7 @@ def _try_on_fork(runner: EpisodeRunner, turn: Turn, action: str) -> Step:
 def _look_back(runner: EpisodeRunner) -> Generator[Request, Call, None]:
     """Show the agent its finished episode. Any calls that it makes join the last turn."""
     turns = runner.episode.turns
-    if not turns or type(runner.agent).look_back is Agent.look_back:
+    if not turns or not looks_back(runner.agent):
         return
     turns[-1] = replace(turns[-1], calls=list(turns[-1].calls))  # forks may share the old turn
     (visible_episode,) = Rollouts([Group([runner.episode])]).visible().episodes

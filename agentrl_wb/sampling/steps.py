@@ -6,11 +6,11 @@
 __all__ = ['checked_step']
 
 # %% ../../nbs/sampling/02_steps.ipynb #24598ca1
-import copy
 import inspect
 from dataclasses import replace
 from typing import Any
 
+from ..core.copies import deep_copy, replaced
 from ..core.records import Observation, Step
 from ..core.sampler import as_choices, as_messages
 from ..core.scoring import as_score
@@ -31,10 +31,10 @@ def _checked_observation(observation: Any, source: str, limit: int | None) -> Ob
 
 # %% ../../nbs/sampling/02_steps.ipynb #4e5ebcf6
 def _check_shape(step: Any, source: str) -> None:
-    if inspect.iscoroutine(step):
-        step.close()  # or Python warns that it was never awaited
-        raise UsageError(f"{source} is async. Write it with a plain def.")
     if not isinstance(step, Step):
+        if inspect.iscoroutine(step):
+            step.close()  # or Python warns that it was never awaited
+            raise UsageError(f"{source} is async. Write it with a plain def.")
         raise UsageError(f"{source} returned {step!r:.80}. Return a wb.Step(observation, reward=, done=, success=).")
     for name in ("done", "success"):
         flag = getattr(step, name)
@@ -44,7 +44,7 @@ def _check_shape(step: Any, source: str) -> None:
 # %% ../../nbs/sampling/02_steps.ipynb #2e7d8f52
 def _snapshot(value: Any) -> Any:
     try:
-        return copy.deepcopy(value)
+        return deep_copy(value)
     except (TypeError, RuntimeError):  # it holds a handle, or a tensor with a gradient
         return value
 
@@ -53,7 +53,8 @@ def checked_step(step: Any, source: str, limit: int | None = None) -> Step:
     """A checked copy of what `reset` or `step` returned, with its observation cut to `limit` characters."""
     _check_shape(step, source)
     observation = "" if step.done and step.observation is None else step.observation
-    return replace(
+    with_changes = replaced if type(step) is Step else replace  # a subclass may do more in its `__init__`
+    return with_changes(
         step,
         observation=_checked_observation(observation, source, limit),
         reward=as_score(step.reward, f"The reward of {source}"),

@@ -62,12 +62,13 @@ def _select(
         return None
 
     old_logp, advantages, shares = scores.logp.new_tensor(constants).unbind(1)
+    index = torch.tensor(rows, dtype=torch.long, device=scores.logp.device)
     tokens = Tokens(
         samples=samples,
         sample=torch.tensor(sample_numbers, device=scores.logp.device),
-        logp=scores.logp[rows].float(),
-        entropy=scores.entropy[rows].float(),
-        hidden=scores.hidden[rows].float(),
+        logp=scores.logp[index].float(),
+        entropy=scores.entropy[index].float(),
+        hidden=scores.hidden[index].float(),
         old_logp=old_logp,
         advantages=advantages,
         reference=reference,

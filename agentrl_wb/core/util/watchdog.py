@@ -17,7 +17,7 @@ from numbers import Real
 from typing import Any, Self, TypeVar
 
 from .errors import UsageError
-from .interrupts import listening, raising_again
+from .interrupts import call_raising_again, listening
 
 _T = TypeVar("_T")
 
@@ -63,8 +63,7 @@ class Watchdog:
         """The result of `function(*args)`, unless it takes too long and `Timeout` is raised inside it."""
         try:
             self._deadline = time.monotonic() + self.seconds
-            with raising_again(self._interrupts):
-                return function(*args)
+            return call_raising_again(self._interrupts, function, args)
         except Timeout as error:
             error.args = error.args or (f"no answer within {self.seconds:g} seconds",)
             raise

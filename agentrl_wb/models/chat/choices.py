@@ -26,8 +26,17 @@ class ChoiceTrie:
             for length, token in enumerate(ids):
                 following.setdefault(ids[:length], set()).add(token)
         self._following = {prefix: tuple(sorted(tokens)) for prefix, tokens in following.items()}
+        self._decisions = {ids: self._open_places(ids) for ids in self.texts}
         self.longest = max(map(len, self.texts))
 
     def allowed(self, prefix: Sequence[int]) -> tuple[int, ...]:
         """The ids that can follow `prefix`. There are none once a choice is complete."""
         return self._following.get(tuple(prefix), ())
+
+    def decisions(self, ids: Sequence[int]) -> dict[int, tuple[int, ...]]:
+        """The places in the choice `ids` where no token is forced, with the ids allowed there."""
+        return dict(self._decisions[tuple(ids)])
+
+    def _open_places(self, ids: tuple[int, ...]) -> dict[int, tuple[int, ...]]:
+        allowed = {place: self.allowed(ids[:place]) for place in range(len(ids))}
+        return {place: tokens for place, tokens in allowed.items() if len(tokens) > 1}

@@ -82,6 +82,7 @@ class Recording:
         self.slots = slots
         self.bytes_left = limit
         self.passes: list[Pass] = []
+        self._recorded_nodes = 0
 
     @property
     def has_room(self) -> bool:
@@ -89,6 +90,7 @@ class Recording:
 
     def add(self, recorded: Pass) -> None:
         self.passes.append(recorded)
+        self._recorded_nodes += len(recorded.nodes)
         self.bytes_left -= recorded.nbytes
         if not self.has_room:
             self.drop()
@@ -98,11 +100,12 @@ class Recording:
         self.tree = TokenTree()
         self.slots = Slots()
         self.passes = []
+        self._recorded_nodes = 0
         self.bytes_left = 0
 
     def covers(self, ids: list[int]) -> bool:
         """Whether all of `ids` were recorded. After an interrupted pass, nothing counts as recorded."""
-        complete = sum(len(recorded.nodes) for recorded in self.passes) == len(self.tree)
+        complete = self._recorded_nodes == len(self.tree)
         return complete and len(self.tree.match(ids)) == len(ids)
 
     def states(self, sequences: Sequence[list[int]], places: Places) -> Tensor:

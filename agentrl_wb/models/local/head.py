@@ -30,15 +30,20 @@ def times_transposed(x: Tensor, weight: Tensor) -> Tensor:
 def _product(states: Tensor, weight: Tensor) -> Tensor:
     """`states @ weight.T`. For a few states, a CPU is quicker over blocks of the vocabulary that fit its cache."""
     if weight.is_cpu and not states.requires_grad:
+        if len(weight) <= 2048:
+            return times_transposed(states, weight).contiguous()
         return torch.cat([times_transposed(states, block) for block in weight.split(2048)], dim=1)
     return states @ weight.T
 
 # %% ../../../nbs/models/local/01_head.ipynb #7feb658c
 def _constrained(logits: Tensor, column_ids: list[int], allowed: Sequence[Allowed]) -> Tensor:
-    barred = []
-    for ids in allowed:
+    barred_by = {}
+    for ids in set(allowed):
         permitted = set(ids or ())
-        barred.append([token not in permitted for token in column_ids])
+        barred_by[ids] = [token not in permitted for token in column_ids]
+    if len(barred_by) == 1:  # then the columns are just the ids that every position allows
+        return logits.contiguous()
+    barred = [barred_by[ids] for ids in allowed]
     return logits.masked_fill(torch.tensor(barred, device=logits.device), _BARRED)
 
 # %% ../../../nbs/models/local/01_head.ipynb #e0ac320f
@@ -51,7 +56,8 @@ def _draw(logp: Tensor, column_ids: Tensor, uniforms: Tensor, greedy: Tensor) ->
         raise WorkbenchError('The model gave NaN logits. Try a lower lr, or dtype="float32".')
     points = (uniforms[:, None] * totals).clamp(min=1e-30)  # never a column of probability 0
     columns = torch.searchsorted(cumulative, points)[:, 0]
-    columns[greedy] = logp[greedy].argmax(-1)
+    if greedy.any():
+        columns[greedy] = logp[greedy].argmax(-1)
 
     drawn_logp = logp.gather(1, columns[:, None])[:, 0]
     entropies = -(probs * logp).sum(-1)
@@ -93,6 +99,11 @@ class _Scored(torch.autograd.Function):
         return grad_states, None, None
 
 # %% ../../../nbs/models/local/01_head.ipynb #572290b1
+def _rows_of(tensor: Tensor, rows: list[int]) -> Tensor:
+    """`tensor[rows]` for ascending `rows`, without a copy if those are all of them."""
+    return tensor.contiguous() if len(rows) == len(tensor) else tensor[rows]
+
+
 def _in_order(chunks: list[list[int]], results: list[Tensor]) -> Tensor:
     """The `results` of the `chunks` as one tensor, with a row for each position in order."""
     joined = torch.cat(results)
@@ -123,7 +134,7 @@ class Head:
 
     def logits(self, hidden: Tensor, allowed: Sequence[Allowed], temperatures: Tensor) -> tuple[Tensor, Tensor]:
         """Logits `[positions, columns]` and the sorted id of each column. All or none of `allowed` are None."""
-        union = sorted({token for ids in allowed for token in ids or ()})
+        union = sorted({token for ids in set(allowed) for token in ids or ()})
         if not union:
             column_ids = torch.arange(len(self._float_weight), device=hidden.device)
             return self._tempered(hidden, self._float_weight, column_ids, temperatures), column_ids
@@ -144,8 +155,9 @@ class Head:
         draws: dict[int, Draw] = {}
         for rows, chunk_allowed, chunk_temperatures in self._chunks(allowed, temperatures):
             greedy = chunk_temperatures == 0
-            logp, column_ids = self.distribution(hidden[rows], chunk_allowed, chunk_temperatures.masked_fill(greedy, 1))
-            draws.update(zip(rows, _draw(logp, column_ids, all_uniforms[rows], greedy), strict=True))
+            states = _rows_of(hidden, rows)
+            logp, column_ids = self.distribution(states, chunk_allowed, chunk_temperatures.masked_fill(greedy, 1))
+            draws.update(zip(rows, _draw(logp, column_ids, _rows_of(all_uniforms, rows), greedy), strict=True))
         return [draws[row] for row in range(len(hidden))]
 
     def score(
@@ -204,4 +216,4 @@ class Head:
         for kind in (free, constrained):
             for start in range(0, len(kind), size):
                 rows = kind[start : start + size]
-                yield rows, [allowed[row] for row in rows], all_temperatures[rows]
+                yield rows, [allowed[row] for row in rows], _rows_of(all_temperatures, rows)

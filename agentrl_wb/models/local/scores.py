@@ -6,7 +6,7 @@
 __all__ = ['decisions', 'ScoringPass', 'stock_passes', 'Scores', 'score_calls', 'token_logprobs']
 
 # %% ../../../nbs/models/local/07_scores.ipynb #a3e25280
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,16 +21,14 @@ from .head import Allowed, Head
 from .tree import split_rows, split_tree
 
 # %% ../../../nbs/models/local/07_scores.ipynb #ab6bc161
-def decisions(call: Call, codec: Codec) -> dict[int, Allowed]:
+def decisions(call: Call, codec: Codec) -> Mapping[int, Allowed]:
     """The places in `call.token_ids` where there was something to decide, with the ids allowed there."""
-    places = range(len(call.token_ids))
     if not call.choices:
-        return dict.fromkeys(places)
+        return dict.fromkeys(range(len(call.token_ids)))
     trie = codec.choices(call.choices)
     if tuple(call.token_ids) not in trie.texts:
         raise UsageError(f"The ids of call {call.id} are none of its choices. Was it sampled with another tokenizer?")
-    allowed = {place: trie.allowed(call.token_ids[:place]) for place in places}
-    return {place: ids for place, ids in allowed.items() if len(ids) > 1}
+    return trie.decisions(call.token_ids)
 
 # %% ../../../nbs/models/local/07_scores.ipynb #cae3eaed
 @dataclass(frozen=True)
@@ -65,11 +63,11 @@ class Scores:
     reused: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class _CallToScore:
     index: int
     call: Call
-    decisions: dict[int, Allowed]
+    decisions: Mapping[int, Allowed]
     sequence: list[int]
 
 # %% ../../../nbs/models/local/07_scores.ipynb #f9300869
