@@ -75,6 +75,21 @@ def test_a_version_1_study_opens_and_resumes(tmp_path):
     assert resumed.metrics["step"].tolist() == [0, 1, 2]
 
 
+def test_a_version_2_study_opens_and_resumes(tmp_path):
+    study = wb.Study(shutil.copytree(RUN_V1.with_name("study-v2"), tmp_path / "study"))
+    key = ("two places", 0.01, "GAE(lam=0.5)", "mine", 3)
+    assert list(study.runs) == [key]
+    assert study.summary("episodes")["mean"].to_dict() == {key[:-1]: 2}
+
+    policy = wb.Policy(tiny("llama"), dtype="float32", lora_rank=1, lora_layers=0.5)
+    envs = {"two places": wb.envs.Courier(2)}
+    grid = {"lr": [0.01], "credit": [wb.credit.GAE(lam=0.5)]}
+    options = {"tasks_per_step": 1, "group_size": 2, "eval_tasks": 0, "seeds": [3], "dir": study.dir}
+    resumed = wb.compare(policy, envs, {"mine": {}}, grid=grid, until=2, **options)
+    assert resumed.metrics["step"].tolist() == [1, 2]
+    assert resumed.metrics["time"][0] == wb.Study(RUN_V1.with_name("study-v2")).metrics["time"][0]
+
+
 def test_rollouts_round_trip_and_store_prefixes_once(policy, tmp_path):
     sizes = []
     for turns in (10, 40):

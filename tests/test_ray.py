@@ -94,6 +94,14 @@ def test_a_study_equals_the_local_one_although_a_worker_is_killed(cluster, polic
     assert_same(study, wb.compare(policy, env, arms(policy), dir=tmp_path / "local", **options))
 
 
+def test_environments_and_a_grid_equal_the_local_study(cluster, policy, tmp_path):
+    envs = {"guess": Guess(), "courier": wb.envs.Courier(2)}
+    options = {"grid": {"epochs": [2]}, "seeds": [0], "until": 1, **SMALL}
+    study = wb.compare(policy, envs, {"a": {}}, dir=tmp_path / "ray", executor=wb.Ray(cluster.address), **options)
+    assert list(study.runs) == [("guess", 2, "a", 0), ("courier", 2, "a", 0)]
+    assert_same(study, wb.compare(policy, envs, {"a": {}}, dir=tmp_path / "local", **options))
+
+
 def test_a_local_study_goes_on_in_a_cluster_that_loses_a_node(cluster, policy, tmp_path, caplog):
     def compare(name, until, **options):
         options |= {"seeds": [0, 1], "until": until, "dir": tmp_path / name, "keep_episodes": 2}

@@ -24,12 +24,16 @@ from ..train.tracking import tracking
 # %% ../../nbs/experiments/07_on_ray.ipynb #c31e7064
 @dataclass
 class Job:
-    """One run. `experiment` is the pickled keywords of its trainer, and `deaths` counts those since its last step."""
+    """One run. `experiment` is the pickled keywords of its trainer, and `deaths` counts those since its last step.
+
+    Messages call the run by `name`, or else by the name of its folder.
+    """
 
     writer: RunWriter
     experiment: bytes
     seed: int
     trackers: Sequence[Tracker] = ()
+    name: str = ""
     deaths: int = field(default=0, init=False)
 
     def commit(self, upload: StepUpload) -> None:
@@ -38,7 +42,7 @@ class Job:
 
     def raise_unless_retried(self, error: BaseException, retries: int) -> None:
         """Stop the study for a task that ended early with `error`, unless the job should be sent again."""
-        name = self.writer.path.name
+        name = self.name or self.writer.path.name
         cause = getattr(error, "cause", None)  # Ray sets it if the task's own code raised
         if isinstance(cause, UsageError):
             raise UsageError(f"The run {name} failed on Ray: {cause}") from None

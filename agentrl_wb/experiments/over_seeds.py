@@ -5,6 +5,8 @@
 # %% ../../nbs/experiments/01_over_seeds.ipynb #503b4563
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,33 +17,54 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # %% auto #0
-__all__ = ['mean_interval', 'aligned']
+__all__ = ['mean_interval', 'is_share', 'positions_on', 'curve', 'aligned']
 
 # %% ../../nbs/experiments/01_over_seeds.ipynb #745a8e64
-def mean_interval(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean over the first axis, and the ends of its 95% interval. One value has no interval."""
+def mean_interval(values: np.ndarray, share: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean over the first axis, and the ends of its 95% interval. One value has no interval.
+
+    The interval of a `share` ends at 0 and at 1.
+    """
     from scipy.stats import t
 
     count = len(values)
     mean = values.mean(0)
     half_width = t.ppf(0.975, count - 1) * values.std(0, ddof=1) / count**0.5 if count > 1 else np.nan
-    return mean, mean - half_width, mean + half_width
+    low = mean - half_width
+    high = mean + half_width
+    if share:
+        return mean, np.clip(low, 0.0, 1.0), np.clip(high, 0.0, 1.0)
+    return mean, low, high
+
+# %% ../../nbs/experiments/01_over_seeds.ipynb #470cb56a
+_SHARES = re.compile(
+    r"success(/.+)?|eval/(success|low|high)|truncated|signal|kept_groups|credit/(.+/)?unmatched"
+    r"|(?!reward/|loss/)(.+/)?(clip_fraction|skipped|importance/truncated)"  # a role's begin with its name
+)
+
+
+def is_share(metric: str, runs: Iterable[pd.Series]) -> bool:
+    """Whether `metric`, which has these values in its `runs`, is a share of some whole."""
+    return bool(_SHARES.fullmatch(metric)) and all(values.dropna().between(0, 1).all() for values in runs)
 
 # %% ../../nbs/experiments/01_over_seeds.ipynb #d39a3d5d
-def _curve(run: pd.DataFrame, metric: str, x: str) -> tuple[np.ndarray, np.ndarray]:
-    """The positions on the axis `x` at which one run has a value of `metric`, and those values."""
+def positions_on(run: pd.DataFrame, x: str) -> pd.Series:
+    """Where each row of one run's metrics lies on the axis `x`."""
     if x == "step":
-        positions = run["step"]
-    else:
-        costs = run.reindex(columns=[x])[x]
-        positions = costs.where(run["step"] > 0).fillna(0).cumsum()
+        return run["step"]
+    costs = run.reindex(columns=[x])[x]
+    return costs.where(run["step"] > 0).fillna(0).cumsum()
+
+
+def curve(run: pd.DataFrame, metric: str, x: str) -> tuple[np.ndarray, np.ndarray]:
+    """The positions on the axis `x` at which one run has a value of `metric`, and those values."""
     known = run[metric].notna()
-    return positions[known].to_numpy(float), run[metric][known].to_numpy(float)
+    return positions_on(run, x)[known].to_numpy(float), run[metric][known].to_numpy(float)
 
 
-def aligned(arm: pd.DataFrame, metric: str, x: str) -> tuple[np.ndarray, np.ndarray]:
-    """Common points on the axis `x`, and each seed's `metric` at them."""
-    curves = [_curve(run, metric, x) for _, run in arm.groupby("seed") if run[metric].notna().any()]
+def aligned(runs: Iterable[pd.DataFrame], metric: str, x: str) -> tuple[np.ndarray, np.ndarray]:
+    """Common points on the axis `x`, and each run's `metric` at them."""
+    curves = [curve(run, metric, x) for run in runs]
     start = max(positions[0] for positions, _ in curves)
     end = min(positions[-1] for positions, _ in curves)
     if start > end:

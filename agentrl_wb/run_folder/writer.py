@@ -21,6 +21,7 @@ from safetensors import SafetensorError
 from ..core.rollouts import Rollouts
 from ..core.util.errors import DiskFull, FormatError, UsageError, check_name, log
 from ..core.util.files import PathLike, atomic, copy_files, remove, write_text
+from .forking import is_fresh_fork
 from .reader import FORMAT, VERSION, RunFolder
 from .record import RunRecord
 from .recovery import CONTENTS, rewind, set_aside_all
@@ -109,10 +110,12 @@ def _take_over(run: RunFolder, settings: Settings, if_exists: str) -> dict[str, 
     if changed and RunRecord(run.path).last_step() <= 0:
         set_aside_all(run)
         return header | _new_header(settings)
-    if changed and if_exists == "continue":
+    if changed and (if_exists == "continue" or is_fresh_fork(run, header)):
         changed_weights = [line for line in changed if line.startswith("policy.weights")]
         if changed_weights:
             raise UsageError(f"A run cannot continue on other weights ({'; '.join(changed_weights)}). Use a new dir.")
+        if if_exists != "continue":
+            log.warning("The fork %s goes on with other settings: %s.", run.path, "; ".join(changed))
         return _header_after_change(run, settings)
     _check_same_settings(run, settings)
     _warn_of_other_versions(header["versions"])

@@ -13,6 +13,7 @@ from ..core.html import render
 from ..core.rollouts import Rollouts
 from ..core.util.errors import FormatError
 from ..core.util.files import PathLike, write_text
+from ..run_folder.forking import fork_run
 from ..run_folder.record import RunRecord
 from ..stores import MemoryStore
 from . import saved_steps
@@ -99,6 +100,18 @@ class Run:
         target = Path(path).expanduser().absolute()
         saved_steps.export_policy(self._folder, target, step, merge, dtype, model)
         return target
+
+    def fork(self, dir: PathLike, step: Which = None) -> Run:
+        """A copy of this run in the new folder `dir`, up to `step`: a kept checkpoint, "best", or by default the last.
+
+        A `Trainer` on that folder continues it, with the same settings or with others.
+        """
+        if step is None:
+            step = self.step
+        elif step == "best":
+            step = self.best_step
+        fork_run(self._folder, Path(dir).expanduser(), step)
+        return Run(dir)
 
     def role(self, name: str, step: Which = None, **options: Any) -> Policy:
         """The policy of one of the trainer's `roles`. The other arguments are as for `policy`."""
