@@ -7,9 +7,9 @@ __all__ = ['Task', 'Step', 'Call', 'Turn', 'Episode', 'Group', 'Rollouts', 'Env'
            'agents', 'stores', 'recipes', 'current', 'Policy', 'Remote', 'Scripted', 'Random', 'Expert', 'Sampling',
            'rollout', 'call_reward', 'turn_reward', 'episode_reward', 'group_reward', 'batch_reward', 'credit',
            'estimator', 'Trainer', 'Curriculum', 'curricula', 'transforms', 'losses', 'Linear', 'Cosine', 'Run',
-           'imitate', 'evaluate', 'Evaluation', 'compare', 'Study', 'Ray', 'trackers', 'rewards', 'check_env',
-           'true_credit', 'check_estimators', 'audit', 'diagnostics', 'views', 'WorkbenchError', 'UsageError',
-           'FormatError', 'RolloutError']
+           'imitate', 'evaluate', 'Evaluation', 'compare', 'Study', 'prove', 'Proof', 'Ray', 'trackers', 'rewards',
+           'check_env', 'true_credit', 'check_estimators', 'audit', 'diagnostics', 'views', 'WorkbenchError',
+           'UsageError', 'FormatError', 'RolloutError']
 
 # %% ../nbs/api.ipynb #6da46a2b
 from importlib import import_module
@@ -47,6 +47,8 @@ if TYPE_CHECKING:
     from agentrl_wb import losses, recipes, views
     from agentrl_wb.experiments.comparison import compare
     from agentrl_wb.models.policy import Policy
+    from agentrl_wb.proving.procedure import prove
+    from agentrl_wb.proving.proof import Proof
     from agentrl_wb.train.imitation import imitate
     from agentrl_wb.train.trainer import Trainer
 
@@ -57,7 +59,7 @@ _all_ = [
     "Policy", "Remote", "Scripted", "Random", "Expert", "Sampling", "rollout",
     "call_reward", "turn_reward", "episode_reward", "group_reward", "batch_reward", "credit", "estimator",
     "Trainer", "Curriculum", "curricula", "transforms", "losses", "Linear", "Cosine", "Run",
-    "imitate", "evaluate", "Evaluation", "compare", "Study", "Ray", "trackers",
+    "imitate", "evaluate", "Evaluation", "compare", "Study", "prove", "Proof", "Ray", "trackers",
     "rewards", "check_env", "true_credit", "check_estimators", "audit", "diagnostics", "views",
     "WorkbenchError", "UsageError", "FormatError", "RolloutError",
 ]
@@ -70,6 +72,8 @@ _LAZY = {
     "imitate": "train.imitation",
     "losses": "losses",
     "compare": "experiments.comparison",
+    "prove": "proving.procedure",
+    "Proof": "proving.proof",
     "views": "views",
     "recipes": "recipes",
 }

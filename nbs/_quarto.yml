@@ -40,6 +40,7 @@ website:
           - { section: transforms, contents: transforms/*.ipynb }
           - { section: train, contents: train/*.ipynb }
           - { section: experiments, contents: experiments/*.ipynb }
+          - { section: proving, contents: proving/*.ipynb }
           - { section: recipes, contents: recipes/*.ipynb }
           - { section: cli, contents: cli/*.ipynb }
 

@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+import uuid
 
 import pytest
 import torch
@@ -26,6 +27,12 @@ def freeze_earlier_objects():
     """Keeps the cycle collector from scanning torch, transformers and the caches of earlier files again and again."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    """No test reads the user's cached baselines, or another test's. The folder is made only if it is used."""
+    monkeypatch.setenv("AGENTRL_WB_CACHE", str(tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex))
 
 
 @pytest.fixture(scope="session")

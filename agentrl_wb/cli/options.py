@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['DEFAULT_MODEL', 'EnvName', 'EnvArgs', 'Model', 'Adapter', 'Dtype', 'Device', 'Backend', 'Sampler', 'FourBit', 'Seed',
-           'Workers', 'MaxNewTokens', 'load_env']
+           'Workers', 'MaxNewTokens', 'load_object', 'load_env']
 
 # %% ../../nbs/cli/00_options.ipynb #bdb712e5
 import importlib.util
@@ -12,6 +12,7 @@ import inspect
 import json
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -50,13 +51,30 @@ def _keywords(pairs: list[str]) -> dict[str, Any]:
     return keywords
 
 
-def _env_class(file: Path, name: str) -> type[Env]:
+def _import_file(file: Path, usage: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"_env_file_{file.stem}", file)
     if not (file.is_file() and spec and spec.loader):
-        raise UsageError(f"There is no Python file {file}. Write --env path/to/file.py:Class.")
+        raise UsageError(f"There is no Python file {file}. Write {usage}.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(file.resolve().parent))
     spec.loader.exec_module(module)
+    return module
+
+
+def load_object(option: str, text: str) -> tuple[str, Any]:
+    """The name and the value that the `text` of an `option` gives as file.py:name."""
+    file, _, name = text.rpartition(":")
+    usage = f"{option} path/to/file.py:name"
+    if not (file.endswith(".py") and name):
+        raise UsageError(f"{text!r} names no object in a file. Write {usage}.")
+    members = vars(_import_file(Path(file), usage))
+    if name not in members:
+        check_name(f"name in {file}:", name, [known for known in members if not known.startswith("_")])
+    return name, members[name]
+
+
+def _env_class(file: Path, name: str) -> type[Env]:
+    module = _import_file(file, "--env path/to/file.py:Class")
     found = {key: item for key, item in vars(module).items() if inspect.isclass(item) and issubclass(item, Env)}
     if not (found := {key: item for key, item in found.items() if item is not Env}):
         raise UsageError(f"{file} defines no subclass of wb.Env.")

@@ -14,13 +14,13 @@ from typing import Any
 from ..core.records import Episode, Turn
 from ..core.rollouts import Rollouts
 from ..core.scoring import as_score
-from ..core.util.errors import UsageError, check_range
+from ..core.util.errors import Unsuited, check_range
 from .statistics import Table, episode_term
 
 # %% ../../nbs/credit/14_cw_grpo.ipynb #ceacbcfa
 def _logged_verdict(turn: Turn, episode: Episode) -> Any:
     if "judge" not in turn.info:
-        raise UsageError("CWGRPO needs verdicts. Write CWGRPO(judge=function), or give every turn an info['judge'].")
+        raise Unsuited("CWGRPO needs verdicts. Write CWGRPO(judge=function), or give every turn an info['judge'].")
     return turn.info["judge"]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..core.rollouts import Rollouts
-from ..core.util.errors import UsageError
+from ..core.util.errors import Unsuited, UsageError
 
 # %% ../../nbs/credit/09_embeddings.ipynb #cfacca08
 class Embedder:
@@ -42,7 +42,7 @@ def logged(rollouts: Rollouts, name: str, otherwise: str) -> list[Any]:
     """`info[name]` of every turn, in order. `otherwise` says what to do if one lacks it."""
     turns = [turn for episode in rollouts.episodes for turn in episode.turns]
     if not all(name in turn.info for turn in turns):
-        raise UsageError(f"{otherwise}, or give every turn an info[{name!r}].")
+        raise Unsuited(f"{otherwise}, or give every turn an info[{name!r}].")
     return [turn.info[name] for turn in turns]
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ..core.records import Episode
 from ..core.rollouts import Rollouts
-from ..core.util.errors import UsageError, check_range
+from ..core.util.errors import Unsuited, check_range
 from .grpo import GRPO
 from .statistics import Table
 
@@ -39,6 +39,6 @@ class PathRouter:
     def _weight(self, episode: Episode) -> float:
         info = episode.turns[-1].info
         if episode.status == "done" and not {"f1", "overlap"} <= info.keys():
-            raise UsageError("PathRouter needs info['f1'] and info['overlap'] on the last step, as SearchQA gives.")
+            raise Unsuited("PathRouter needs info['f1'] and info['overlap'] on the last step, as SearchQA gives.")
         right, found = info.get("f1", 0) >= 0.5, info.get("overlap", 0) >= self.overlap
         return 1.0 if right == found else self.lucky if right else self.unlucky

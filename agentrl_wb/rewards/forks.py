@@ -16,7 +16,7 @@ from ..core.env import Env
 from ..core.records import Episode, Step, Turn
 from ..core.restore import forked, restored
 from ..core.scoring import Reward
-from ..core.util.errors import UsageError, check_count, check_name
+from ..core.util.errors import Unsuited, UsageError, check_count, check_name
 from ..core.util.seeds import derive_seed
 from .decorators import turn_reward
 
@@ -26,7 +26,7 @@ def _playout(fork: Env, step: Step, expert: bool, turns: int, seed: int) -> floa
     with closing(fork), Dice(seed):
         for _ in range(turns):
             if not (expert or step.choices):
-                raise UsageError('A random look-ahead needs choices. For free text, use player="expert".')
+                raise Unsuited('A random look-ahead needs choices. For free text, use player="expert".')
             step = fork.step(fork.expert() if expert else rng.choice(step.choices or []))
             total += step.reward or 0.0
             if step.done:

@@ -14,7 +14,7 @@ import numpy as np
 from ..core.records import Call, Episode, Turn
 from ..core.reports import MEMORY, reported
 from ..core.scoring import Reward
-from ..core.util.errors import UsageError, check_count, check_range
+from ..core.util.errors import Unsuited, check_count, check_range
 from .decorators import call_reward, episode_reward, turn_reward
 from ..stores.keywords import words_of
 from ..stores.vectors import Embedder, embed
@@ -62,7 +62,7 @@ def _delta(
         return 0.0
     wanted = targets(episode) if targets else last.info.get("memory")
     if not (isinstance(wanted, list | tuple) and all(isinstance(text, str) for text in wanted)):
-        raise UsageError(f"memory_delta needs a list of texts from targets= or info['memory']; got {wanted!r:.80}.")
+        raise Unsuited(f"memory_delta needs a list of texts from targets= or info['memory']; got {wanted!r:.80}.")
     written = [f"delete {e['old']}" if e["text"] is None else e["text"] for e in reported(last, "edits", [])]
     return delta_f1(written, list(wanted), embedder, cutoff)
 

@@ -48,8 +48,11 @@ def _restore_member_order(kind: type, reduction: Any) -> None:
                 members[name] = members.pop(name)
 
 
-def pack(value: Any, what: str, reduce: Callable[[Any], Any] = lambda item: None) -> bytes:
-    """`value` as a pickle; errors call it `what`. `reduce(item)` may say how to rebuild an item, like `__reduce__`."""
+def pack(value: Any, what: str, reduce: Callable[[Any], Any] = lambda item: None, to: str = "Ray") -> bytes:
+    """`value` as a pickle. `reduce(item)` may say how to rebuild an item, like `__reduce__`.
+
+    Errors call the value `what`, and say that it was to be sent `to` there.
+    """
     import cloudpickle
 
     class Packer(cloudpickle.Pickler):
@@ -64,5 +67,7 @@ def pack(value: Any, what: str, reduce: Callable[[Any], Any] = lambda item: None
         try:
             Packer(data).dump(value)
         except Exception as error:  # an object's own reduction can raise anything
-            raise UsageError(f"{what} cannot be sent to Ray ({error}). Create that object where it is used.") from error
+            raise UsageError(
+                f"{what} cannot be sent to {to} ({error}). Create that object where it is used."
+            ) from error
     return data.getvalue()
