@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from ..core.util.errors import UsageError, check_count, log
 from ..core.util.files import PathLike
 from ..core.util.launcher import launched
-from ..models.pocket import pocket
+from ..models.pocket_model import pocket
 from ..models.policy import Policy
 from .design import Design, Job
 from .executors import make_executor
