@@ -8,7 +8,6 @@ __all__ = ['DEFAULT_BUDGET', 'DEFAULT_POCKET_LR', 'Anchors', 'Ground', 'mean_obj
 # %% ../../nbs/proving/05_grounds.ipynb #4a60b767
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -133,7 +132,7 @@ def _by_name(probes: Any) -> dict[str, Any]:
 def _ground(name: str, given: Any, size: str, train_tasks: Tasks | None) -> Ground:
     if isinstance(given, str):
         check_name("probe", given, PROBES)
-        return _of_probe(name, partial(make, given, size=size))
+        return _of_probe(name, lambda seed: make(given, seed=seed, size=size))
     if isinstance(given, Probe):
         return _of_probe(name, lambda seed: given)
     if isinstance(given, Env):
