@@ -22,7 +22,7 @@ import psutil
 import torch
 
 from ..core.util.errors import UsageError, check_count
-from ..experiments.comparison import _connected_cluster
+from ..experiments.comparison import connected_cluster
 from ..experiments.uploads import reduce_for_ray
 from ..models.policy import Policy
 from .keys import source_digest
@@ -196,7 +196,7 @@ def make_executor(policy: Policy, is_pocket: bool, executor: Ray | str, processe
         check_count("processes", processes)
         if executor == "ray" or isinstance(executor, Ray):
             raise UsageError("processes= is for the local executor. On Ray, wb.Ray(cpus=) says what a trial gets.")
-    cluster = _connected_cluster(executor, policy)
+    cluster = connected_cluster(executor, policy)
     if cluster is not None:
         return OnRay(policy, cluster, one_thread=is_pocket)
     can_be_copied = policy.device == "cpu" and policy.sampler == "local" and os.name == "posix"
