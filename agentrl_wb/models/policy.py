@@ -33,6 +33,7 @@ from .local.generation import Draft
 from .local.scores import Scores, token_logprobs
 from .selection import engine_support, load_for_engines, select_engine
 from .served.serving import CheckedVllm
+from .weighted_gradient import weighted_gradient
 from .weights import adapters
 from .weights.backends import choose
 from ..run_folder.version_1 import Version1
@@ -259,6 +260,10 @@ class Policy(Sampler):
         calls = [call for episode in rollouts.episodes for call in episode.calls if call.trainable]
         by_call = iter(_logprobs(self, calls))
         return [[_by_turn(episode, by_call) for episode in group.episodes] for group in rollouts]
+
+    def _gradient(self, calls: Sequence[Call], advantages: Sequence[Sequence[float]]) -> np.ndarray:
+        """The policy gradient for this `trainable` policy's adapter, with an advantage for each token of `calls`."""
+        return self.budget.retrying(lambda: weighted_gradient(self.engine, calls, advantages))
 
     @interruptible()
     def save(self, path: PathLike) -> None:
