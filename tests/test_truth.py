@@ -304,7 +304,9 @@ def test_the_variance_is_that_of_a_known_case():
 @pytest.mark.parametrize(
     ("env", "estimator", "options", "message"),
     [
-        (Courier(), "grpo", {"max_nodes": 50}, "needs a task's whole tree, but its tree has more than"),
+        (Gamble(), "grpo", {"sampling": wb.Sampling(0)}, "Greedy sampling has no policy gradient"),
+        (Gamble(), "grpo", {"space": "adapter"}, "needs a wb.Policy"),
+        (Gamble(), "grpo", {"space": "tokens"}, "observation"),
         (Gamble(), "grpo", {"env_weight": 0}, "true gradient is 0"),
         (Gamble(), wb.estimator(lambda group: [math.nan] * 8), {}, "'<lambda>' gave nan"),
         (Gamble(), [], {}, "at least one estimator"),

@@ -16,6 +16,7 @@ import numpy as np
 from ..core.records import Call, Episode, Task
 from ..core.rollouts import Rollouts
 from ..core.sampler import Ask, Request, Sampler, answers
+from ..core.util.errors import UsageError
 from ..core.util.seeds import derive_seed
 from ..core.util.watchdog import Watchdog
 from ..credit.states import hashable
@@ -40,7 +41,7 @@ def _reply_odds(policy: Sampler, requests: list[Request]) -> list[dict[str, floa
     """For each request, the probability of each reply, or an unbiased estimate of it."""
     odds = []
     with policy.listing() as listing:
-        if listing and all(request.ask.choices for request in requests):
+        if listing and requests and all(request.ask.choices for request in requests):
             batch_size = requests[0].sampling.batch_size
             for start in range(0, len(requests), batch_size):
                 for replies in listing(requests[start : start + batch_size]):
@@ -97,7 +98,7 @@ class LogitTable:
         """The share of decisions whose row is also met in another of `batches`."""
         rows_by_batch = [self.rows(rollouts) for rollouts in batches]
         batches_with_row = Counter(row for rows in rows_by_batch for row in set(rows))
-        return float(np.mean([batches_with_row[row] > 1 for rows in rows_by_batch for row in rows] or [1.0]))
+        return float(np.mean([batches_with_row[row] > 1 for rows in rows_by_batch for row in rows]))
 
     def gradients(self, rollouts: Rollouts, seed: int) -> GradientOf:
         """A function that gives the gradient of `rollouts`. It grows longer as later batches add columns."""
@@ -115,7 +116,7 @@ class LogitTable:
                 scores.append((reply == taken) - share)
 
         def gradient(advantages: list[Any]) -> np.ndarray:
-            weights = np.array(_own_advantages(rollouts, advantages))[owners]
+            weights = np.take(_own_advantages(rollouts, advantages), owners)
             return np.bincount(places, weights * scores, len(self.columns)) / len(rollouts.episodes)
 
         return gradient
@@ -151,6 +152,8 @@ _ENOUGH_RECURRENCE = 2 / 3
 
 def space_for(name: str, policy: Sampler, spec: EpisodeSpec, batches: Sequence[Rollouts]) -> Space:
     """The space called `name`, or for "auto" the first one that suits these `batches`."""
+    if not any(_own_calls(rollouts) for rollouts in batches):
+        raise UsageError("The agent never asked the policy, so there is no gradient. Leave model= out of an Ask.")
     tasks = [group.task for group in batches[0]]
     if name == "adapter":
         return AdapterWeights(policy)

@@ -8,6 +8,7 @@ __all__ = ['Row', 'folded', 'Blocks', 'Product', 'Interval', 'against_exact', 'a
 # %% ../../nbs/analysis/20_gradient_verdicts.ipynb #3b515d23
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -70,6 +71,11 @@ def _stderr(left_out: np.ndarray) -> float:
     return math.sqrt(_jackknife_covariance(left_out, left_out))
 
 
+@lru_cache(maxsize=2)
+def _random_signs(count: int) -> np.ndarray:
+    return np.random.default_rng(0).choice([-1.0, 1.0], (20_000, count))
+
+
 class Product:
     """An unbiased `estimate` of the inner product of two means. `left_out` has its value without each block."""
 
@@ -83,7 +89,7 @@ class Product:
 
     def exceeds_noise(self) -> bool:
         """Whether blocks with random signs hardly ever give so large a product."""
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], (20_000, len(self.pairs)))
+        signs = _random_signs(len(self.pairs))
         flipped = ((signs @ self.pairs) * signs).sum(axis=1)
         return bool(np.mean(flipped >= self.pairs.sum()) < _VERDICT_LEVEL)
 

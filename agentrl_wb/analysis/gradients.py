@@ -20,6 +20,7 @@ from .gradient_verdicts import Blocks, Row, against_exact, against_sample, folde
 from .labels import Estimators, labelled
 from .reference_gradient import reference_advantages
 from .returns import Scorer
+from .situation import playing
 from ..core.advantages import Estimator
 from ..core.context import within
 from ..core.env import Env
@@ -183,8 +184,10 @@ def check_estimators(
     spec = EpisodeSpec(env, agent, sampling)
     _refuse_without_gradient(policy, spec.sampling, space)
     scorer = _fixed_scorer(rewards, env_weight)
-    with within(policy=policy):
+    with playing(policy, spec, scorer.rewards, scorer.env_weight):
         bound = {label: bind_estimator(estimator, policy) for label, estimator in labelled(estimators).items()}
         check = _Check(policy, spec, scorer, bound, drawn_tasks(env, tasks, seed), group_size, seed)
         rows = _rows(check, space, batches, max_nodes)
-    return pd.DataFrame.from_dict(rows, "index").rename_axis("estimator")
+    table = pd.DataFrame.from_dict(rows, "index").rename_axis("estimator")
+    table["verdict"] = table.pop("verdict")  # as the last column, it shows even where a terminal hides others
+    return table

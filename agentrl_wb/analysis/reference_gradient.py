@@ -14,7 +14,7 @@ from ..credit.statistics import Table
 
 # %% ../../nbs/analysis/19_reference_gradient.ipynb #6c84b05b
 def _returns_to_go(episode: Episode, length: int) -> np.ndarray:
-    """The return less the environment's earlier rewards, at `length` turns. Past the end, the last value is repeated."""
+    """The return less the environment's earlier rewards, for `length` turns. The last value fills any spare ones."""
     earlier_rewards = [turn.rewards.get("env", 0.0) for turn in episode.turns[:-1]]
     to_go = episode.reward - np.cumsum([0.0, *earlier_rewards])
     return np.pad(to_go, (0, length - len(to_go)), mode="edge")
