@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..core.scoring import Reward
 from ..core.util.errors import UsageError, check_name
 from .arms import Arm, arm_keywords
 from .plan import Label
@@ -36,11 +37,13 @@ def label_of(value: Any) -> Label:
         return "None"
     if isinstance(value, list | tuple):
         return " + ".join(str(label_of(item)) for item in value) or "none"
+    if isinstance(value, Reward):
+        return " * ".join([*(str(label_of(factor)) for factor in value.factors), value.name])
     if inspect.isroutine(value):
         return value.__name__
-    name = getattr(value, "name", None) or getattr(value, "__name__", type(value).__name__)
+    name = getattr(value, "__name__", type(value).__name__)
     numbers = _changed_numbers(value)
-    return f"{name}({', '.join(numbers)})" if numbers else str(name)
+    return f"{name}({', '.join(numbers)})" if numbers else name
 
 # %% ../../nbs/experiments/09_grid.ipynb #7701f962
 def _as_python(value: Any) -> Any:

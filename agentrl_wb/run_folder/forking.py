@@ -84,7 +84,10 @@ def fork_run(run: RunFolder, target: Path, step: int) -> None:
     _check_step(run, step)
     _check_target(run, target)
     with atomic(target) as scratch:
-        _copy_history(run, RunFolder(scratch), step)
+        try:
+            _copy_history(run, RunFolder(scratch), step)
+        except FileNotFoundError as error:
+            raise UsageError(f"{error.filename} vanished during the fork. Stop the run's trainer first.") from error
         write_text(scratch / "run.json", json.dumps(_fork_header(run, step), indent=2) + "\n")
         if (run.path / PRIVATE).is_file():
             (scratch / PRIVATE).touch(mode=0o600)
