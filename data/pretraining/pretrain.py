@@ -1,0 +1,177 @@
+"""Pretrain the pocket model on one thread: `python data/pretraining/pretrain.py FOLDER`."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from corpus import Message, Writer
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from torch.nn.utils.rnn import pad_sequence
+from words import COMMON, CONTENT, OPENERS
+
+SEED = 0
+BATCH = 32  # conversations
+END = "<|end|>"
+ROLES = ["system", "user", "assistant", "tool"]
+TEMPLATE = (
+    "{% for message in messages %}"
+    f"{{% if message.role not in {ROLES} %}}{{{{ raise_exception('Unknown role') }}}}{{% endif %}}"
+    "<|{{ message.role }}|>{{ message.content }}"
+    "{% if message.role == 'assistant' %}<|end|>{% endif %}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+IGNORED = -1  # as a target: this position is not trained
+ANY_WORD = -2  # as a target: even odds over all words
+ANY_WORD_OR_END = -3
+
+
+def train_tokenizer() -> Tokenizer:
+    """Byte-level BPE. A message gets a leading space, so that a word is the same token in a prompt and in a reply."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.Prepend(" ")
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", left=1)])
+    trainer = trainers.BpeTrainer(
+        special_tokens=[END, *(f"<|{role}|>" for role in ROLES)],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    cues = "Advice Hint Repeat Copy Choose choose say answer under".split()
+    line_starts = "Advice Hint Repeat Copy Choose choose say answer If The Where What".split()
+    texts = [*CONTENT, *COMMON, *OPENERS, *cues, *(f".\n{word}" for word in line_starts)]
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
+
+
+def new_model(tokenizer: Tokenizer) -> transformers.LlamaForCausalLM:
+    config = transformers.LlamaConfig(
+        vocab_size=tokenizer.get_vocab_size(),
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        max_position_embeddings=8192,
+        rope_parameters={"rope_type": "default", "rope_theta": 100_000.0},
+        tie_word_embeddings=True,
+        initializer_range=0.08,
+        bos_token_id=None,
+        eos_token_id=tokenizer.token_to_id(END),
+        pad_token_id=None,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+@dataclass
+class Example:
+    """`targets` holds what should follow each of `ids`. Only replies are trained."""
+
+    ids: list[int]
+    targets: list[int]
+
+
+def encode(tokenizer: Tokenizer, messages: list[Message]) -> Example:
+    example = Example([], [])
+    for message in messages:
+        content = tokenizer.encode(message.content).ids
+        example.ids += [tokenizer.token_to_id(f"<|{message.role}|>"), *content]
+        if message.role != "assistant":
+            example.targets += [IGNORED] * (1 + len(content))
+            continue
+        end = tokenizer.token_to_id(END)
+        example.ids.append(end)
+        example.targets += [ANY_WORD] + [ANY_WORD_OR_END] * len(content) if message.undecided else [*content, end]
+        example.targets.append(IGNORED)
+    return example
+
+
+def batches(tokenizer: Tokenizer, writer: Writer) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Ids and targets, padded on the right. Conversations of similar length share a batch."""
+    while True:
+        examples = [encode(tokenizer, writer.conversation()) for _ in range(4 * BATCH)]
+        examples.sort(key=lambda example: len(example.ids))
+        for start in writer.rng.sample(range(0, len(examples), BATCH), 4):
+            batch = examples[start : start + BATCH]
+            ids = pad_sequence([torch.tensor(example.ids) for example in batch], batch_first=True)
+            targets = [torch.tensor(example.targets) for example in batch]
+            yield ids, pad_sequence(targets, batch_first=True, padding_value=IGNORED)
+
+
+def even_odds(tokenizer: Tokenizer) -> dict[int, torch.Tensor]:
+    """The distributions that `ANY_WORD` and `ANY_WORD_OR_END` stand for."""
+    tokens = [tokenizer.id_to_token(token) for token in range(tokenizer.get_vocab_size())]
+    weights = torch.tensor([1.0 if token.startswith("Ġ") else 0.1 for token in tokens])
+    weights[: 1 + len(ROLES)] = 0
+    word = weights / weights.sum()
+    word_or_end = word / 2
+    word_or_end[tokenizer.token_to_id(END)] = 0.5
+    return {ANY_WORD: word, ANY_WORD_OR_END: word_or_end}
+
+
+def loss_of(
+    model: transformers.LlamaForCausalLM, ids: torch.Tensor, targets: torch.Tensor, odds: dict[int, torch.Tensor]
+) -> torch.Tensor:
+    """The mean KL divergence from the wanted distribution, which is 0 for a perfect model."""
+    trained = targets != IGNORED
+    hidden = model.model(input_ids=ids, use_cache=False).last_hidden_state[trained]
+    logp = model.lm_head(hidden).log_softmax(-1)
+    targets = targets[trained]
+    wanted = torch.nn.functional.one_hot(targets.clamp(min=0), logp.shape[1]).float()
+    for target, distribution in odds.items():
+        wanted[targets == target] = distribution
+    return torch.nn.functional.kl_div(logp, wanted, reduction="batchmean")
+
+
+def pretrain(tokenizer: Tokenizer, steps: int) -> transformers.LlamaForCausalLM:
+    torch.manual_seed(SEED)
+    model = new_model(tokenizer)
+    matrices = [parameter for parameter in model.model.layers.parameters() if parameter.ndim == 2]
+    others = [parameter for parameter in model.parameters() if all(parameter is not matrix for matrix in matrices)]
+    optimizers = [
+        torch.optim.Muon(matrices, lr=0.01, weight_decay=0.02),
+        torch.optim.AdamW(others, lr=0.004, betas=(0.9, 0.98), weight_decay=0.0),
+    ]
+
+    def rate(step: int) -> float:
+        return min((step + 1) / 50, 1.0, 2 * (1 - step / steps))
+
+    schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate) for optimizer in optimizers]
+    writer = Writer(SEED)
+    stream = batches(tokenizer, writer)
+    odds = even_odds(tokenizer)
+    losses = []
+    for step in range(steps):
+        writer.level = min(1.0, max(0.0, 3 * step / steps - 0.5))
+        loss = loss_of(model, *next(stream), odds)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for optimizer, schedule in zip(optimizers, schedules, strict=True):
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        losses.append(loss.item())
+        if (step + 1) % 100 == 0:
+            print(f"step {step + 1}: loss {sum(losses[-100:]) / 100:.3f}, {time.process_time():.0f} s", flush=True)
+    return model
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--steps", type=int, default=8000)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    tokenizer = train_tokenizer()
+    model = pretrain(tokenizer, arguments.steps)
+    model.save_pretrained(arguments.folder)
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END, pad_token=END)
+    wrapped.chat_template = TEMPLATE
+    wrapped.save_pretrained(arguments.folder)
+
+
+if __name__ == "__main__":
+    main()
