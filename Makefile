@@ -35,7 +35,7 @@ lab: .venv/installed-lab
 
 # nbdev leaves the modules of deleted notebooks behind, so an export starts from nothing.
 EXPORT = rm -rf agentrl_wb && "$(BIN)/nbdev-export" && touch agentrl_wb/py.typed \
-	&& mkdir agentrl_wb/data && cp -R data/*.jsonl data/samples agentrl_wb/data
+	&& mkdir agentrl_wb/data && cp -R data/*.jsonl data/samples data/pocket-1 agentrl_wb/data
 
 export: setup
 	"$(BIN)/ruff" format --quiet nbs tests benchmarks data

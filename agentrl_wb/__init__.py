@@ -4,18 +4,18 @@
 
 # %% auto #0
 __all__ = ['Task', 'Step', 'Call', 'Turn', 'Episode', 'Group', 'Rollouts', 'Env', 'ToolEnv', 'envs', 'load_tasks', 'Agent', 'Ask',
-           'agents', 'stores', 'recipes', 'current', 'Policy', 'Remote', 'Scripted', 'Random', 'Expert', 'Sampling',
-           'rollout', 'call_reward', 'turn_reward', 'episode_reward', 'group_reward', 'batch_reward', 'credit',
-           'estimator', 'Trainer', 'Curriculum', 'curricula', 'transforms', 'losses', 'Linear', 'Cosine', 'Run',
-           'imitate', 'evaluate', 'Evaluation', 'compare', 'Study', 'prove', 'Proof', 'Ray', 'trackers', 'rewards',
-           'check_env', 'true_credit', 'check_estimators', 'audit', 'diagnostics', 'views', 'WorkbenchError',
-           'UsageError', 'FormatError', 'RolloutError']
+           'agents', 'stores', 'recipes', 'current', 'Policy', 'pocket', 'Remote', 'Scripted', 'Random', 'Expert',
+           'Sampling', 'rollout', 'call_reward', 'turn_reward', 'episode_reward', 'group_reward', 'batch_reward',
+           'credit', 'estimator', 'Trainer', 'Curriculum', 'curricula', 'transforms', 'losses', 'Linear', 'Cosine',
+           'Run', 'imitate', 'evaluate', 'Evaluation', 'compare', 'Study', 'prove', 'Proof', 'Ray', 'trackers',
+           'rewards', 'check_env', 'true_credit', 'check_estimators', 'audit', 'probes', 'diagnostics', 'views',
+           'WorkbenchError', 'UsageError', 'FormatError', 'RolloutError']
 
 # %% ../nbs/api.ipynb #6da46a2b
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import agents, credit, curricula, envs, rewards, stores, transforms
+from . import agents, credit, curricula, envs, probes, rewards, stores, transforms
 from .agents.chat import Agent
 from .analysis import diagnostics
 from .analysis.audits import audit
@@ -46,6 +46,7 @@ from .train.run import Run
 if TYPE_CHECKING:
     from agentrl_wb import losses, recipes, views
     from agentrl_wb.experiments.comparison import compare
+    from agentrl_wb.models.pocket_model import pocket
     from agentrl_wb.models.policy import Policy
     from agentrl_wb.proving.procedure import prove
     from agentrl_wb.proving.proof import Proof
@@ -56,11 +57,11 @@ if TYPE_CHECKING:
 _all_ = [
     "Task", "Step", "Call", "Turn", "Episode", "Group", "Rollouts",
     "Env", "ToolEnv", "envs", "load_tasks", "Agent", "Ask", "agents", "stores", "recipes", "current",
-    "Policy", "Remote", "Scripted", "Random", "Expert", "Sampling", "rollout",
+    "Policy", "pocket", "Remote", "Scripted", "Random", "Expert", "Sampling", "rollout",
     "call_reward", "turn_reward", "episode_reward", "group_reward", "batch_reward", "credit", "estimator",
     "Trainer", "Curriculum", "curricula", "transforms", "losses", "Linear", "Cosine", "Run",
     "imitate", "evaluate", "Evaluation", "compare", "Study", "prove", "Proof", "Ray", "trackers",
-    "rewards", "check_env", "true_credit", "check_estimators", "audit", "diagnostics", "views",
+    "rewards", "check_env", "true_credit", "check_estimators", "audit", "probes", "diagnostics", "views",
     "WorkbenchError", "UsageError", "FormatError", "RolloutError",
 ]
 # fmt: on
@@ -68,6 +69,7 @@ _all_ = [
 # %% ../nbs/api.ipynb #c155863e
 _LAZY = {
     "Policy": "models.policy",
+    "pocket": "models.pocket_model",
     "Trainer": "train.trainer",
     "imitate": "train.imitation",
     "losses": "losses",

@@ -38,6 +38,7 @@ website:
           - { section: losses, contents: losses/*.ipynb }
           - { section: curricula, contents: curricula/*.ipynb }
           - { section: transforms, contents: transforms/*.ipynb }
+          - { section: probes, contents: probes/*.ipynb }
           - { section: train, contents: train/*.ipynb }
           - { section: experiments, contents: experiments/*.ipynb }
           - { section: proving, contents: proving/*.ipynb }

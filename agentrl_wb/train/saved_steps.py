@@ -17,6 +17,7 @@ from ..core.util.interrupts import interruptible
 from ..core.util.launcher import leads
 from ..run_folder.reader import RunFolder
 from ..run_folder.settings import read_private
+from ..run_folder.shipped import installed_here
 from ..stores import MemoryStore, SkillStore
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ def _base_model(run: RunFolder, chosen: PathLike | None) -> str:
 
     if chosen is not None:
         return os.fspath(chosen)
-    name = run.header()["settings"]["policy"]["weights"]["model"]
+    name = installed_here(run.header()["settings"]["policy"]["weights"]["model"])
     refuse_pickles(name)
     return name
 

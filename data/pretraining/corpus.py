@@ -33,7 +33,7 @@ class Writer:
         self.level = 1.0
 
     def conversation(self) -> list[Message]:
-        skills = {self.lookup: 8, self.advice: 4, self.rules: 3, self.copying: 2, self.undecided: 3}
+        skills = {self.lookup: 8, self.advice: 4, self.rules: 3, self.copying: 2, self.undecided: 4}
         (skill,) = self.rng.choices(list(skills), list(skills.values()))
         messages = skill()
         if messages[0].role != "system" and self.sometimes(0.5):
@@ -55,7 +55,7 @@ class Writer:
         while len(facts) > 1 and self.sometimes(0.25):
             messages += self.exchange(self.among_idle([facts.pop()]), None)
         text = self.among_idle(facts) + self.gap()
-        for question, answer in self.rng.choices(questions, k=self.rng.randint(2, 4)):
+        for question, answer in self.rng.sample(questions, self.rng.randint(1, min(count, 4))):
             messages += self.exchange(text + question, answer)
             text = ""
         return messages
@@ -87,7 +87,7 @@ class Writer:
         in_system = self.rng.random() < 0.5
         messages = [Message("system", advice)] if in_system else []
         text = "" if in_system else advice + "\n\n"
-        for sign in self.rng.choices(signs, k=self.rng.randint(2, 4)):
+        for sign in self.rng.sample(signs, self.rng.randint(2, len(signs))):
             messages += self.exchange(f"{text}The sign says {sign}.", actions[sign])
             text = ""
         return messages

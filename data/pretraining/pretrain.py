@@ -1,15 +1,17 @@
 """Pretrain the pocket model on one thread: `python data/pretraining/pretrain.py FOLDER`."""
 
 import argparse
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import transformers
 from corpus import Message, Writer
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Encoding, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from torch.nn.utils.rnn import pad_sequence
 from words import COMMON, CONTENT, OPENERS
 
@@ -28,6 +30,8 @@ TEMPLATE = (
 IGNORED = -1  # as a target: this position is not trained
 ANY_WORD = -2  # as a target: even odds over all words
 ANY_WORD_OR_END = -3
+FACT = re.compile(r"(?:The|says) (?P<subject>\w+)(?: is (?:on|in|under) the|, choose|(?<=password) is) (?P<value>\w+)")
+QUESTION = re.compile(r"(?:is the|sign says) (?P<subject>\w+)[?.]$")
 
 
 def train_tokenizer() -> Tokenizer:
@@ -68,20 +72,42 @@ def new_model(tokenizer: Tokenizer) -> transformers.LlamaForCausalLM:
 
 @dataclass
 class Example:
-    """`targets` holds what should follow each of `ids`. Only replies are trained."""
+    """`targets` holds what should follow each of `ids`; only replies are trained.
+
+    `subjects` holds, at the value of a fact and at the start of a reply, the token that the fact or question is about.
+    """
 
     ids: list[int]
     targets: list[int]
+    subjects: list[int]
+
+
+def subjects_of(text: str, encoding: Encoding) -> tuple[list[int], int]:
+    """The subject of each token of `text`, and of the question that ends it."""
+
+    def subject(match: re.Match[str]) -> int:
+        return encoding.ids[encoding.char_to_token(match.end("subject") - 1)]
+
+    subjects = [IGNORED] * len(encoding.ids)
+    for fact in FACT.finditer(text):
+        subjects[encoding.char_to_token(fact.start("value"))] = subject(fact)
+    question = QUESTION.search(text)
+    return subjects, subject(question) if question else IGNORED
 
 
 def encode(tokenizer: Tokenizer, messages: list[Message]) -> Example:
-    example = Example([], [])
+    example = Example([], [], [])
+    asked = IGNORED
     for message in messages:
-        content = tokenizer.encode(message.content).ids
+        encoding = tokenizer.encode(message.content)
+        content = encoding.ids
         example.ids += [tokenizer.token_to_id(f"<|{message.role}|>"), *content]
         if message.role != "assistant":
+            subjects, asked = subjects_of(message.content, encoding)
+            example.subjects += [IGNORED, *subjects]
             example.targets += [IGNORED] * (1 + len(content))
             continue
+        example.subjects += [asked] + [IGNORED] * (len(content) + 1)
         end = tokenizer.token_to_id(END)
         example.ids.append(end)
         example.targets += [ANY_WORD] + [ANY_WORD_OR_END] * len(content) if message.undecided else [*content, end]
@@ -89,16 +115,30 @@ def encode(tokenizer: Tokenizer, messages: list[Message]) -> Example:
     return example
 
 
-def batches(tokenizer: Tokenizer, writer: Writer) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Ids and targets, padded on the right. Conversations of similar length share a batch."""
+class Batch(NamedTuple):
+    """The fields of `Example`, padded on the right."""
+
+    ids: torch.Tensor
+    targets: torch.Tensor
+    subjects: torch.Tensor
+
+
+def padded(rows: list[list[int]], value: int) -> torch.Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)
+
+
+def batches(tokenizer: Tokenizer, writer: Writer) -> Iterator[Batch]:
+    """Conversations of similar length share a batch."""
     while True:
         examples = [encode(tokenizer, writer.conversation()) for _ in range(4 * BATCH)]
         examples.sort(key=lambda example: len(example.ids))
         for start in writer.rng.sample(range(0, len(examples), BATCH), 4):
-            batch = examples[start : start + BATCH]
-            ids = pad_sequence([torch.tensor(example.ids) for example in batch], batch_first=True)
-            targets = [torch.tensor(example.targets) for example in batch]
-            yield ids, pad_sequence(targets, batch_first=True, padding_value=IGNORED)
+            chosen = examples[start : start + BATCH]
+            yield Batch(
+                ids=padded([example.ids for example in chosen], 0),
+                targets=padded([example.targets for example in chosen], IGNORED),
+                subjects=padded([example.subjects for example in chosen], IGNORED),
+            )
 
 
 def even_odds(tokenizer: Tokenizer) -> dict[int, torch.Tensor]:
@@ -112,28 +152,41 @@ def even_odds(tokenizer: Tokenizer) -> dict[int, torch.Tensor]:
     return {ANY_WORD: word, ANY_WORD_OR_END: word_or_end}
 
 
-def loss_of(
-    model: transformers.LlamaForCausalLM, ids: torch.Tensor, targets: torch.Tensor, odds: dict[int, torch.Tensor]
-) -> torch.Tensor:
+def reply_loss(logits: torch.Tensor, targets: torch.Tensor, odds: dict[int, torch.Tensor]) -> torch.Tensor:
     """The mean KL divergence from the wanted distribution, which is 0 for a perfect model."""
-    trained = targets != IGNORED
-    hidden = model.model(input_ids=ids, use_cache=False).last_hidden_state[trained]
-    logp = model.lm_head(hidden).log_softmax(-1)
-    targets = targets[trained]
-    wanted = torch.nn.functional.one_hot(targets.clamp(min=0), logp.shape[1]).float()
+    wanted = torch.nn.functional.one_hot(targets.clamp(min=0), logits.shape[1]).float()
     for target, distribution in odds.items():
         wanted[targets == target] = distribution
-    return torch.nn.functional.kl_div(logp, wanted, reduction="batchmean")
+    return torch.nn.functional.kl_div(logits.log_softmax(-1), wanted, reduction="batchmean")
+
+
+def losses_of(
+    model: transformers.LlamaForCausalLM, reader: torch.nn.Module, batch: Batch, odds: dict[int, torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The loss on replies, and that of a linear `reader` which finds the subjects in the first block's output.
+
+    With the first loss alone, the model learns to name some place of the prompt, and stays at chance among them. The
+    second loss ties each place to its thing, so that a later block can match the two. The reader is not shipped.
+    """
+    output = model.model(input_ids=batch.ids, use_cache=False, output_hidden_states=True)
+    in_reply = batch.targets != IGNORED
+    on_replies = reply_loss(model.lm_head(output.last_hidden_state[in_reply]), batch.targets[in_reply], odds)
+    has_subject = batch.subjects != IGNORED
+    guesses = model.lm_head(reader(output.hidden_states[1][has_subject]))
+    on_subjects = torch.nn.functional.cross_entropy(guesses, batch.subjects[has_subject], reduction="sum")
+    return on_replies, on_subjects / max(len(guesses), 1)
 
 
 def pretrain(tokenizer: Tokenizer, steps: int) -> transformers.LlamaForCausalLM:
     torch.manual_seed(SEED)
     model = new_model(tokenizer)
+    width = model.config.hidden_size
+    reader = torch.nn.Sequential(torch.nn.RMSNorm(width), torch.nn.Linear(width, width))
     matrices = [parameter for parameter in model.model.layers.parameters() if parameter.ndim == 2]
     others = [parameter for parameter in model.parameters() if all(parameter is not matrix for matrix in matrices)]
     optimizers = [
         torch.optim.Muon(matrices, lr=0.01, weight_decay=0.02),
-        torch.optim.AdamW(others, lr=0.004, betas=(0.9, 0.98), weight_decay=0.0),
+        torch.optim.AdamW([*others, *reader.parameters()], lr=0.004, betas=(0.9, 0.98), weight_decay=0.0),
     ]
 
     def rate(step: int) -> float:
@@ -146,8 +199,8 @@ def pretrain(tokenizer: Tokenizer, steps: int) -> transformers.LlamaForCausalLM:
     losses = []
     for step in range(steps):
         writer.level = min(1.0, max(0.0, 3 * step / steps - 0.5))
-        loss = loss_of(model, *next(stream), odds)
-        loss.backward()
+        loss, on_subjects = losses_of(model, reader, next(stream), odds)
+        (loss + 0.5 * on_subjects).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimizer, schedule in zip(optimizers, schedules, strict=True):
             optimizer.step()
@@ -162,7 +215,7 @@ def pretrain(tokenizer: Tokenizer, steps: int) -> transformers.LlamaForCausalLM:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=8000)
+    parser.add_argument("--steps", type=int, default=6000)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     tokenizer = train_tokenizer()
