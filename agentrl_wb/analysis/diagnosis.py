@@ -157,9 +157,14 @@ def _sampler_drift(rows: _Rows) -> str | None:
     )
 
 
+def _own_tokens(row: Mapping[str, Any]) -> float:
+    """The tokens of a step's own episodes, without those of its judges and branches."""
+    return row["tokens"] - (row.get("tokens/extra") or 0)
+
+
 def _runaway_length(rows: _Rows) -> str | None:
     played = [row for row in rows if row.get("turns") and row.get("tokens")]
-    length = _trend([row["tokens"] / (row["episodes"] * row["turns"]) for row in played])
+    length = _trend([_own_tokens(row) / (row["episodes"] * row["turns"]) for row in played])
     if length.rose and length.late > 1.5 * length.early and not _trend(_values(rows, "success")).rose:
         return (
             f"Replies grew {length} tokens a turn, with no gain in success. Look for a reward that favours length, "

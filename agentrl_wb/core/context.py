@@ -21,7 +21,7 @@ _AFTER_EVERY_SCHEDULE = 10**9
 
 @dataclass(frozen=True)
 class Context:
-    """`step` counts the training steps so far, and `seed` is this step's own. While `evaluating`, stores ignore writes.
+    """`step` counts the training steps so far, and `seed` is this step's own.
 
     `policy` is the one in training, `roles` has the policies of other roles, and `reference` is what they all began
     as. In a transform, `play()` gives another scored batch of new tasks.
@@ -44,6 +44,12 @@ class Context:
     rewards: Sequence[Reward] = ()
     env_weight: Coefficient = 1.0
     true_credit: Callable[[Any], list[Any]] | None = None
+    branching: bool = False
+
+    @property
+    def read_only(self) -> bool:
+        """Whether stores ignore writes, as they do while `evaluating` or `branching`."""
+        return self.evaluating or self.branching
 
     def log(self, name: str, value: float) -> None:
         """Put a number into this step's row of the metrics."""

@@ -11,19 +11,23 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from ..core.sampler import Ask, Request, Sampler, Sampling, answers, check_sampler
+from ..core.spending import cost_of, metering, spend
 from ..core.util.errors import log
 
 
 class Asker:
     """Greedy replies of `model`, from `choices` or of up to `tokens` tokens."""
 
-    _unrecorded = ("replies", "version", "failed")
+    _unrecorded = ("replies", "version", "failed", "paid")
     size = 100_000
 
     def __init__(self, model: Sampler, choices: list[str] | None, tokens: int) -> None:
         check_sampler(model)
         self.model, self.choices, self.sampling = model, choices, Sampling(0, tokens)
-        self.replies, self.failed, self.version = OrderedDict[bytes, str | None](), set[bytes](), ""
+        self.replies = OrderedDict[bytes, tuple[str, int]]()  # each answer, with its tokens
+        self.version = ""
+        self.failed = set[bytes]()
+        self.paid = set[bytes]()  # the questions that this batch has counted
 
     def prepare(self, questions: Iterable[str]) -> None:
         """Begin a batch. Questions that failed in the last one are asked again."""
@@ -32,20 +36,29 @@ class Asker:
         while len(self.replies) > self.size:
             self.replies.popitem(last=False)
         self.failed = set()
+        self.paid = set()
         self._ask(questions)
 
     def reply(self, question: str) -> str | None:
         """None if the question was too long, or the request failed."""
         self._ask([question])
-        return self.replies.get(_key(question))
+        answer, _ = self.replies.get(_key(question), (None, 0))
+        return answer
 
     def _ask(self, questions: Iterable[str]) -> None:
         keyed = {_key(question): question for question in questions}
+        for key in keyed.keys() - self.paid:
+            if key in self.replies:
+                spend(self.replies[key][1])
+        self.paid.update(keyed)
         new = {key: text for key, text in keyed.items() if key not in self.replies and key not in self.failed}
         asks = (Ask([{"role": "user", "content": text}], choices=self.choices) for text in new.values())
-        for key, call in zip(new, answers(self.model, [Request(ask, 0, self.sampling) for ask in asks]), strict=True):
+        with metering() as meter:
+            calls = answers(self.model, [Request(ask, 0, self.sampling) for ask in asks])
+        costs = meter.costs if len(meter.costs) == len(calls) else map(cost_of, calls)
+        for key, call, cost in zip(new, calls, costs, strict=True):
             if not isinstance(call, BaseException):
-                self.replies[key] = str(call.answer)
+                self.replies[key] = (str(call.answer), cost)
                 continue
             if not self.failed:
                 log.warning("%s could not answer a reward's question: %s", self.model.name, call)

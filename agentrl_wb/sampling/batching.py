@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing
 from typing import Any, TypeAlias
 
 from ..core.sampler import Answer, Sampler
+from ..core.spending import metered
 from ..core.util.interrupts import interruptible
 from .episode import Playing
 
@@ -51,6 +52,6 @@ def drive(episodes: Iterable[Playing], sampler: Sampler, batch_size: int) -> Non
             for model, batch in _by_model(live, sampler).items():
                 if model not in sessions:
                     sessions[model] = cleanup.enter_context(model.session())
-                replies = sessions[model]([live[playing] for playing in batch])
+                replies = metered(sessions[model], [live[playing] for playing in batch])
                 for playing, reply in zip(batch, replies, strict=True):
                     _resume(live, playing, reply)

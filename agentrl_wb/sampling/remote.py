@@ -19,6 +19,7 @@ from typing import Any
 from ..core.endpoint import OPENAI, Body, Connection, Endpoint, api_root, is_openai
 from ..core.records import Call
 from ..core.sampler import Answer, Request, Sampler
+from ..core.spending import cost_of, spend
 from ..core.util.errors import ContextOverflow, SamplerError, UsageError, log
 from ..core.util.files import PathLike, write_text
 from .chat_api import reply_call, request_body
@@ -26,6 +27,13 @@ from .chat_api import reply_call, request_body
 # %% ../../nbs/sampling/10_remote.ipynb #06c97f9d
 def _digest(data: Any) -> str:
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+
+
+def _tokens_used(reply: Any) -> int | None:
+    """The length of a reply in tokens, if the server says it."""
+    usage = reply.get("usage") if isinstance(reply, dict) else None
+    tokens = usage.get("completion_tokens") if isinstance(usage, dict) else None
+    return tokens if type(tokens) is int and 0 < tokens < 2**31 else None
 
 
 class _ReplyCache:
@@ -46,7 +54,8 @@ class _ReplyCache:
 
     def write(self, key: str, reply: Any) -> None:
         if self.folder is not None:
-            write_text(self.folder / f"{key}.json", json.dumps({"choices": reply["choices"]}))
+            kept = {"choices": reply["choices"], "usage": {"completion_tokens": _tokens_used(reply)}}
+            write_text(self.folder / f"{key}.json", json.dumps(kept))
 
 # %% ../../nbs/sampling/10_remote.ipynb #9a645e82
 _TOO_LONG = re.compile(r"context.(length|size|window)|maximum.{0,20}length|prompt is too long", re.IGNORECASE)
@@ -116,7 +125,10 @@ class Remote(Sampler):
             log.warning("%s has no structured output, so its replies may miss the choices.", self)
             self._structured = False
             replies = self._fetch(connection, requests)
-        return [self._record(request, reply) for request, reply in zip(requests, replies, strict=True)]
+        calls = [self._record(request, reply) for request, reply in zip(requests, replies, strict=True)]
+        for reply, call in zip(replies, calls, strict=True):
+            spend(_tokens_used(reply) or cost_of(call))
+        return calls
 
     def _body(self, request: Request) -> Body:
         # Servers other than OpenAI's know only the older name.

@@ -141,7 +141,7 @@ class MemoryStore(Readable):
         episodes: Iterable[Episode] = (),
     ) -> int:
         """Store `text` and return its id. `call` wrote it, from `episodes`. `scope` is a name, a task or a state."""
-        if current().evaluating:
+        if current().read_only:
             return 0
         with self.transaction():
             id = self._db.one("SELECT coalesce(max(id), 0) + 1 FROM @entries")
@@ -172,7 +172,7 @@ class MemoryStore(Readable):
         self, id: int, reward: float, *, utility: float | None = None, episode: Episode | None = None, note: str = ""
     ) -> None:
         """Log one use. The entry's utility becomes the mean of its rewards, or `utility` if that is given."""
-        if current().evaluating:
+        if current().read_only:
             return
         check_range("reward", reward)
         with self.transaction():
@@ -191,7 +191,7 @@ class MemoryStore(Readable):
     def _change(
         self, id: int, event: str, call: Call | None = None, episodes: Iterable[Episode] = (), **changes: Any
     ) -> None:
-        if not current().evaluating:
+        if not current().read_only:
             with self.transaction():
                 _write(self._db, replace(self[id], **changes), event, call, episodes)
 
@@ -204,7 +204,7 @@ class MemoryStore(Readable):
         inherit: bool,
         when: str | None = None,
     ) -> int:
-        if current().evaluating:
+        if current().read_only:
             return 0
         with self.transaction():
             old, id = [self[item] for item in ids], self._db.one("SELECT max(id) + 1 FROM @entries")

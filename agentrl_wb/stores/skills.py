@@ -78,7 +78,7 @@ class SkillStore(MemoryStore):
 
     def revive(self, id: int) -> None:
         """Make a retired or superseded skill active again. In a full store, another makes way."""
-        if not current().evaluating:
+        if not current().read_only:
             with self.transaction():
                 super().revive(id)
                 self._make_room(id)

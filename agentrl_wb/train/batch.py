@@ -42,16 +42,19 @@ class Batch:
     """Every group that one step played, in `scored`, with the rank that played each in `owners`.
 
     It starts empty, and grows by `add`. The weights that sample its groups are those after step `weights_step`.
+    `tokens` were sampled while its episodes were played.
     """
 
     weights_step: int
     activations: str | None = None
     scored: Rollouts = field(default_factory=Rollouts, init=False)
     owners: list[int] = field(default_factory=list, init=False)
+    tokens: int = field(default=0, init=False)
 
-    def add(self, scored: Rollouts, owners: Sequence[int]) -> None:
+    def add(self, scored: Rollouts, owners: Sequence[int], tokens: int = 0) -> None:
         self.scored = Rollouts([*self.scored, *scored])
         self.owners += owners
+        self.tokens += tokens
 
     def trainable(self) -> Rollouts:
         """A copy of the episodes to train on, without their hidden rewards."""
@@ -68,3 +71,8 @@ class Batch:
         groups = max(len(self.scored), len(advantages))  # a transform may drop groups, or add some
         signal = sum(map(informative, advantages)) / groups
         return episode_metrics(self.scored) | {"signal": signal}
+
+    def spending(self, tokens: int) -> dict[str, float]:
+        """The metrics of a step that sampled so many `tokens` in all."""
+        extra = tokens - self.tokens
+        return {"tokens": tokens, "tokens/extra": extra} if extra else {"tokens": tokens}

@@ -15,6 +15,8 @@ from ..agents.layers import within_layers
 from ..core.protocols import Stateful, is_stateful
 from ..core.records import Task
 from ..core.rollouts import Rollouts
+from ..core.sampler import Sampler
+from ..core.spending import metering, spend
 from ..core.util.errors import UsageError
 from ..core.util.seeds import derive_seed
 from ..models.policy import Policy
@@ -94,25 +96,32 @@ class PlayJob:
     ) -> tuple[Rollouts, list[int]]:
         """The episodes, and the rank that played each group. Each rank holds its `activations` under that name."""
         owners = [group % self.ranks.size for group in range(len(plan))]
-        shares = self.ranks.map("play", plan, owners, seed, greedy, activations)
+        shares, tokens = zip(*self.ranks.map("play", plan, owners, seed, greedy, activations), strict=True)
+        spend(*tokens[1:])  # those of this rank are on its meter already
         return Rollouts(shares[owner][group] for group, owner in enumerate(owners)), owners
 
     def _on_this_rank(
         self, plan: Plan, owners: list[int], seed: int, greedy: bool, activations: str | None
-    ) -> Rollouts:
+    ) -> tuple[Rollouts, int]:
+        """This rank's share of the episodes, and the tokens that it sampled for them."""
         ranks, spec = self.ranks, self.parts.spec
         if greedy:
             spec = EpisodeSpec(spec.env, spec.agent, replace(spec.sampling, temperature=0))
-        if activations and activations not in ranks.held:
-            ranks.held[activations] = self.policy.engine.new_activations()
-        cache = ranks.held[activations] if activations else None
-        sampler = RoleRouter(self.policy._reusing(cache), self.role_policies)
+        sampler = self._sampler(activations)
 
         shared_state = self.parts.synced() if ranks.size > 1 else {}
         # Without a seed of its own, each rank's user code would draw the same random numbers as rank 0's.
         generators = seeded(derive_seed(seed, "rank", ranks.rank)) if ranks.rank > 0 else nullcontext()
-        with _refusing_changes(shared_state), generators:
-            return spec.play(sampler, _share_of(plan, owners, ranks.rank), seed, self.pool)
+        with _refusing_changes(shared_state), generators, metering() as meter:
+            played = spec.play(sampler, _share_of(plan, owners, ranks.rank), seed, self.pool)
+        return played, meter.tokens
+
+    def _sampler(self, activations: str | None) -> Sampler:
+        held = self.ranks.held
+        if activations and activations not in held:
+            held[activations] = self.policy.engine.new_activations()
+        cache = held[activations] if activations else None
+        return RoleRouter(self.policy._reusing(cache), self.role_policies)
 
 # %% ../../nbs/train/14_collector.ipynb #be662886
 class Collector:
@@ -161,10 +170,11 @@ class Collector:
         tasks = as_tasks(proposed, "Proposed tasks")
         plan = [(task, parts.curriculum.variants(task, config.group_size)) for task in tasks]
 
-        played, owners = self.play(plan, derive_seed(seed, "step", updates), activations=batch.activations)
+        with metering() as meter:
+            played, owners = self.play(plan, derive_seed(seed, "step", updates), activations=batch.activations)
         report_failures(played, fatal=must_succeed)
         scored = played.score(*parts.rewards, env_weight=config.env_weight, step=updates)
         report_unscored(scored)
         parts.curriculum.observe(scored.visible())
-        batch.add(scored, owners)
+        batch.add(scored, owners, meter.tokens)
         return scored

@@ -22,6 +22,7 @@ from ..core.protocols import Setup
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampling
 from ..core.scoring import Reward
+from ..core.spending import metering
 from ..core.util.errors import UsageError, log
 from ..core.util.files import PathLike
 from ..core.util.schedules import Coefficient
@@ -38,7 +39,7 @@ from .batch import comparable
 from .collector import Collector
 from .config import TrainConfig
 from .held_out import score_held_out
-from .parts import Parts, Transform, unchanged
+from .parts import Parts, Transform
 from .ranks import Ranks, ranks_from_environment
 from .recorder import Output, Recorder, RunRecorder, StepRecord
 from .resuming import run_settings, with_recorded_defaults
@@ -179,16 +180,18 @@ class Trainer:
                 yield record.row()
 
     def _train_step(self, step: int, record: StepRecord) -> None:
-        batch = self._collector.collect(step, _must_succeed(self._recorder.rows))  # propose, play, score
-        with within(play=partial(self._collector.extend, batch)):
-            rollouts = apply_transforms(batch.trainable(), self._parts.transforms)
-        advantages = rollouts.advantages(self._parts.credit, per="token")
-        credit_metrics = update_estimator(self._parts.credit, rollouts)
-        loss_metrics = self._learners.update(rollouts, advantages, batch.origin(), step - 1)
-        record.add(batch.metrics(advantages) | credit_metrics | loss_metrics, train=batch.scored)
+        with metering() as meter:
+            batch = self._collector.collect(step, _must_succeed(self._recorder.rows))  # propose, play, score
+            with within(play=partial(self._collector.extend, batch)):
+                rollouts = apply_transforms(batch.trainable(), self._parts.transforms)
+            advantages = rollouts.advantages(self._parts.credit, per="token")
+            credit_metrics = update_estimator(self._parts.credit, rollouts)
+            loss_metrics = self._learners.update(rollouts, advantages, batch.origin(), step - 1)
+        batch_metrics = batch.metrics(advantages) | batch.spending(meter.tokens)
+        record.add(batch_metrics | credit_metrics | loss_metrics, train=batch.scored)
 
     def _evaluate(self, step: int, record: StepRecord) -> None:
-        with unchanged(self._parts.with_state()), within(step=step, evaluating=True, metrics=None):
+        with self._parts.unchanged(), within(step=step, evaluating=True, metrics=None):
             played = self._collector.play_held_out(must_succeed=step == 0)
             judged, metrics = score_held_out(played, self._parts.rewards, self._config.env_weight, step)
         record.add(metrics, eval=judged)

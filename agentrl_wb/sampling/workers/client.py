@@ -17,6 +17,7 @@ from ...core.context import current
 from ...core.env import Env
 from ...core.records import Step, Task, Turn
 from ...core.restore import comparable
+from ...core.spending import spend
 from ...core.util.errors import UsageError
 from ..episode import EpisodeRunner, Playing
 from .process import Worker
@@ -47,7 +48,8 @@ class EnvProxy(Env):
 
     def receive(self, pending: Future[Any], dice: Dice) -> Any:
         """Wait for a call's result. `dice` gets its draws, and this proxy the environment's `max_turns` and so on."""
-        result, dice.thrown, attributes = pending.result()
+        result, dice.thrown, attributes, costs = pending.result()
+        spend(*costs)
         vars(self).update(attributes)
         return result
 

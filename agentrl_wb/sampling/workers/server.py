@@ -23,6 +23,7 @@ import numpy as np
 from ...core.chance import Dice
 from ...core.context import within
 from ...core.env import Env, clone
+from ...core.spending import metering
 from ...core.util.errors import UsageError
 from ...core.util.seeds import derive_seed
 from ..steps import checked_step
@@ -54,7 +55,7 @@ class EnvHost(Host):
         self.envs: dict[int, Env] = {}
 
     def call(self, key: int, method: str, args: tuple[Any, ...], dice: Dice) -> Any:
-        """The method's result, the draws that it made, and the attributes that the episode's runner reads."""
+        """The method's result, its draws, the attributes that the episode's runner reads, and what it sampled."""
         if method == "close":
             if key in self.envs:
                 self.envs.pop(key).close()
@@ -65,14 +66,14 @@ class EnvHost(Host):
         else:
             _seed_global_generators(dice.seed or 0)
         env = self.envs[key]
-        with dice:
+        with dice, metering() as meter:
             result = getattr(env, method)(*args)
         if method != "expert":
             result = checked_step(result, f"{type(env).__name__}.{method}()")
         attributes: dict[str, Any] = {"max_turns": env.max_turns}
         if method == "reset":
             attributes |= {"instructions": env.instructions, "tools": list(env.tools)}
-        return result, dice.thrown, attributes
+        return result, dice.thrown, attributes, meter.costs
 
     def close(self) -> None:
         for env in self.envs.values():
