@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Task', 'Step', 'Call', 'Turn', 'Episode', 'Group', 'Rollouts', 'Env', 'ToolEnv', 'envs', 'load_tasks', 'Agent', 'Ask',
            'agents', 'stores', 'recipes', 'current', 'Policy', 'pocket', 'Remote', 'Scripted', 'Random', 'Expert',
-           'Sampling', 'rollout', 'call_reward', 'turn_reward', 'episode_reward', 'group_reward', 'batch_reward',
-           'credit', 'estimator', 'Trainer', 'Curriculum', 'curricula', 'transforms', 'losses', 'Linear', 'Cosine',
-           'Run', 'imitate', 'evaluate', 'Evaluation', 'compare', 'Study', 'prove', 'Proof', 'Ray', 'trackers',
-           'rewards', 'check_env', 'true_credit', 'check_estimators', 'audit', 'probes', 'diagnostics', 'views',
-           'WorkbenchError', 'UsageError', 'FormatError', 'RolloutError']
+           'Sampling', 'rollout', 'branch', 'call_reward', 'turn_reward', 'episode_reward', 'group_reward',
+           'batch_reward', 'credit', 'estimator', 'Trainer', 'Curriculum', 'curricula', 'transforms', 'losses',
+           'Linear', 'Cosine', 'Run', 'imitate', 'evaluate', 'Evaluation', 'compare', 'Study', 'prove', 'Proof', 'Ray',
+           'trackers', 'rewards', 'check_env', 'true_credit', 'check_estimators', 'audit', 'effect', 'probes',
+           'diagnostics', 'views', 'WorkbenchError', 'UsageError', 'FormatError', 'RolloutError']
 
 # %% ../nbs/api.ipynb #6da46a2b
 from importlib import import_module
@@ -35,6 +35,7 @@ from .curricula.base import Curriculum
 from .envs.tools.tool_env import ToolEnv
 from .experiments.study import Study
 from .rewards.decorators import batch_reward, call_reward, episode_reward, group_reward, turn_reward
+from .sampling.branches import branch
 from .sampling.collect import rollout
 from .sampling.remote import Remote
 from .sampling.scripted import Expert, Random, Scripted
@@ -46,6 +47,7 @@ from .train.run import Run
 if TYPE_CHECKING:
     from agentrl_wb import losses, recipes, views
     from agentrl_wb.experiments.comparison import compare
+    from agentrl_wb.experiments.effects import effect
     from agentrl_wb.models.pocket_model import pocket
     from agentrl_wb.models.policy import Policy
     from agentrl_wb.proving.procedure import prove
@@ -57,11 +59,11 @@ if TYPE_CHECKING:
 _all_ = [
     "Task", "Step", "Call", "Turn", "Episode", "Group", "Rollouts",
     "Env", "ToolEnv", "envs", "load_tasks", "Agent", "Ask", "agents", "stores", "recipes", "current",
-    "Policy", "pocket", "Remote", "Scripted", "Random", "Expert", "Sampling", "rollout",
+    "Policy", "pocket", "Remote", "Scripted", "Random", "Expert", "Sampling", "rollout", "branch",
     "call_reward", "turn_reward", "episode_reward", "group_reward", "batch_reward", "credit", "estimator",
     "Trainer", "Curriculum", "curricula", "transforms", "losses", "Linear", "Cosine", "Run",
     "imitate", "evaluate", "Evaluation", "compare", "Study", "prove", "Proof", "Ray", "trackers",
-    "rewards", "check_env", "true_credit", "check_estimators", "audit", "probes", "diagnostics", "views",
+    "rewards", "check_env", "true_credit", "check_estimators", "audit", "effect", "probes", "diagnostics", "views",
     "WorkbenchError", "UsageError", "FormatError", "RolloutError",
 ]
 # fmt: on
@@ -74,6 +76,7 @@ _LAZY = {
     "imitate": "train.imitation",
     "losses": "losses",
     "compare": "experiments.comparison",
+    "effect": "experiments.effects",
     "prove": "proving.procedure",
     "Proof": "proving.proof",
     "views": "views",

@@ -102,6 +102,11 @@ def with_skills(folder):
     }
 
 
+def with_branches(rollouts):
+    run = wb.current()
+    return wb.Rollouts([*rollouts, *wb.branch(run.policy, run.env, rollouts.episodes[0], turn=1, group_size=4)])
+
+
 CASES = {
     "batch-wide": lambda folder: {
         "env": Chat(2),
@@ -111,7 +116,7 @@ CASES = {
         "minibatches": 2,
     },
     "idle-rank": lambda folder: {"env": Halved(2), "curriculum": InOrder(), "eval_tasks": 0},
-    "one-group": lambda folder: {"env": Chat(2), "tasks_per_step": 1, "workers": 1},
+    "one-group": lambda folder: {"env": Chat(2), "tasks_per_step": 1, "workers": 1, "transforms": [with_branches]},
     "skills": with_skills,
     "roles": lambda folder: {"env": wb.envs.TwoSidedBargaining(), **wb.recipes.self_play()},
     "scribbler": lambda folder: {"agent": Scribbler(wb.stores.MemoryStore())},

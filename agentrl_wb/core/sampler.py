@@ -14,6 +14,7 @@ from numbers import Real
 from typing import Any, Self, TypeAlias
 
 from .records import Call, Message
+from .spending import metered
 from .util.errors import UsageError, check_count
 from .util.seeds import derive_seed
 
@@ -192,7 +193,7 @@ def answers(model: Sampler, requests: Sequence[Request]) -> list[Call | BaseExce
     replies: list[Call | BaseException] = []
     with model.session() as answer:
         for start in range(0, len(requests), batch_size):
-            replies += answer(requests[start : start + batch_size])
+            replies += metered(answer, requests[start : start + batch_size])
     return replies
 
 
