@@ -75,12 +75,13 @@ def draw(odds: Mapping[_T, float]) -> _T:
     """One key of `odds`. Outside an episode, as when an environment is stepped by hand, Python's `random` picks it."""
     if not _is_distribution(odds):
         raise UsageError(f"chance() takes a dict from outcomes to probabilities that sum to 1; got {odds!r:.120}.")
-    possible = [outcome for outcome in odds if odds[outcome] > 0]
-    if len(possible) == 1:
-        return possible[0]
-    dice = _DICE.get() or Dice(random.getrandbits(63))
-    index = dice.pick([float(odds[outcome]) for outcome in possible])
-    return possible[index]
+    possible = [(outcome, share) for outcome, share in odds.items() if share > 0]
+    index = 0
+    if len(possible) > 1:
+        dice = _DICE.get() or Dice(random.getrandbits(63))
+        index = dice.pick([float(share) for _, share in possible])
+    outcome, _ = possible[index]
+    return outcome
 
 # %% ../../nbs/core/13_chance.ipynb #1774d588
 def every_throw() -> Iterator[Dice]:

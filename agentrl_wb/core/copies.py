@@ -10,7 +10,7 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from .records import Episode, Group, Turn
+from .records import Episode, Group, Task, Turn
 
 _Record = TypeVar("_Record")
 
@@ -49,6 +49,8 @@ def deep_copy(value: Any) -> Any:
         return value
     if kind is dict and _IMMUTABLE.issuperset(map(type, [*value, *value.values()])):
         return dict(value)
+    if kind is Task:
+        return replaced(value, **{name: deep_copy(item) for name, item in vars(value).items()})
     return copy.deepcopy(value)
 
 # %% ../../nbs/core/08_copies.ipynb #a94fd9a4

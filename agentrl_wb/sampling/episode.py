@@ -6,7 +6,6 @@
 __all__ = ['Playing', 'recording_trouble', 'EpisodeRunner']
 
 # %% ../../nbs/sampling/04_episode.ipynb #56274a7c
-import copy
 import traceback
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
@@ -95,7 +94,7 @@ class EpisodeRunner:
         self.agent_name = type(self.agent).__name__
         self.agent = agent_for_episode(self.agent)
         self.episode.sampling = {name: value for name, value in vars(self.sampling).items() if name != "batch_size"}
-        self._advance_env("reset", copy.deepcopy(self.episode.task), Dice(None))
+        self._advance_env("reset", deep_copy(self.episode.task), Dice(None))
         _brief(self.agent, self.episode, self.env)
         self.watchdog.call(self.agent.reset)
 
@@ -157,7 +156,8 @@ class EpisodeRunner:
 
 # %% ../../nbs/sampling/04_episode.ipynb #7ec3a031
 def _brief(agent: Agent, episode: Episode, env: Env) -> None:
-    agent.task, agent.variant = copy.deepcopy((episode.task, episode.variant))
+    agent.task = deep_copy(episode.task)
+    agent.variant = deep_copy(episode.variant)
     agent.instructions = env.instructions
     agent.tools = list(env.tools) or None
 

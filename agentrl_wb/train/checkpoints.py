@@ -14,13 +14,14 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from ..core.util.errors import FormatError, UsageError, log
 from ..core.util.interrupts import interruptible
 from ..core.util.plain import from_plain, to_plain
 from ..models.policy import Policy
 from ..models.weights import adapters
+from ..models.weights.adapters import save_file
 from ..run_folder.reader import RunFolder
 from .learner import Learner
 

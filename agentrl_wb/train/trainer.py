@@ -25,6 +25,7 @@ from ..core.scoring import Reward
 from ..core.spending import metering
 from ..core.util.errors import UsageError, log
 from ..core.util.files import PathLike
+from ..core.util.garbage import collecting_rarely
 from ..core.util.schedules import Coefficient
 from ..credit.hooks import update_estimator
 from ..curricula.base import Curriculum
@@ -172,7 +173,7 @@ class Trainer:
     def _steps(self, until: int, progress: bool) -> Iterator[dict[str, Any]]:
         with self._collector.running(), self._recorder.recording(until, progress) as steps:
             for step in steps:
-                with self._recorder.step(step) as record:
+                with collecting_rarely(), self._recorder.step(step) as record:
                     if step > 0:
                         self._train_step(step, record)
                     if self._parts.eval_tasks and step % self._config.eval_every == 0:

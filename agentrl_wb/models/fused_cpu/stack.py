@@ -13,10 +13,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear, silu
 
 from .attention import Attention
 from .blocks import Angles, AttentionBlock, MlpBlock
-from ..local.forward import blocks_of
+from ..local.forward import blocks_of, modules_of
 from ..weights.lora import is_plain
 
 # %% ../../../nbs/models/fused_cpu/03_stack.ipynb #7fd64803
@@ -24,8 +25,50 @@ def is_fused(model: Any) -> bool:
     """Whether the weights of `model` are joined, and any adapter is plain LoRA and switched on."""
     if not hasattr(blocks_of(model)[0], "joined_qkv"):
         return False
-    adapted = [layer for layer in model.modules() if "base_layer" in layer._modules]
+    adapted = [layer for layer in modules_of(model) if "base_layer" in layer._modules]
     return all(is_plain(layer) and not (layer.disable_adapters or layer.merged) for layer in adapted)
+
+# %% ../../../nbs/models/fused_cpu/03_stack.ipynb #9b3613e2
+def _rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    wide = x.float()
+    scale = wide.pow(2).mean(-1, keepdim=True).add_(epsilon).rsqrt_()
+    return weight * (wide * scale).to(x.dtype)
+
+
+class _Linear:
+    """A linear `layer`, with or without LoRA, as `lora_forward` computes it."""
+
+    def __init__(self, layer: Any) -> None:
+        base = getattr(layer, "base_layer", layer)
+        self.weight = base.weight
+        self.bias = base.bias
+        self.has_adapter = base is not layer
+        if self.has_adapter:
+            self.down = layer.lora_A["default"].weight.data.to(self.weight.dtype).T
+            self.up = layer.lora_B["default"].weight.data.to(self.weight.dtype).T
+            self.scaling = layer.scaling["default"]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = linear(x, self.weight, self.bias)
+        if self.has_adapter:
+            y.addmm_((x @ self.down).mul_(self.scaling), self.up)
+        return y
+
+
+class _Finish:
+    """The MLP half of the `last` block, and then the `final_norm`."""
+
+    def __init__(self, last: Any, final_norm: Any) -> None:
+        norm = last.post_attention_layernorm
+        self.norm = partial(_rms_norm, weight=norm.weight, epsilon=norm.variance_epsilon)
+        self.gate = _Linear(last.mlp.gate_proj)
+        self.up = _Linear(last.mlp.up_proj)
+        self.down = _Linear(last.mlp.down_proj)
+        self.final_norm = partial(_rms_norm, weight=final_norm.weight, epsilon=final_norm.variance_epsilon)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        normed = self.norm(x)
+        return self.final_norm(x + self.down(silu(self.gate(normed)) * self.up(normed)))
 
 # %% ../../../nbs/models/fused_cpu/03_stack.ipynb #d7147ba2
 Saved: TypeAlias = list[list[Tensor]]  # for each half-block of the top, what its backward pass needs
@@ -47,6 +90,7 @@ class FusedDecoder:
 
         adapted = (number for number, half in enumerate(self.halves) if _has_adapter(half))
         self.top_halves = range(next(adapted, len(self.halves)), len(self.halves))
+        self._finish_without_gradient = _Finish(self.modules.layers[-1], self.modules.norm)
         self.like_hidden = self.modules.norm.weight  # it has the width and dtype of a hidden state
 
     def angles(self, positions: Tensor) -> Angles:
@@ -75,6 +119,8 @@ class FusedDecoder:
         return x
 
     def finish(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self._finish_without_gradient(x)
         last = self.modules.layers[-1]
         return self.modules.norm(x + last.mlp(last.post_attention_layernorm(x)))
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Places', 'mixed_precision', 'forward', 'distinct_rows', 'row_states', 'additive', 'tree_forward', 'tree_states',
-           'blocks_of', 'tapped', 'mode']
+           'blocks_of', 'tapped', 'modules_of', 'mode']
 
 # %% ../../../nbs/models/local/02_forward.ipynb #7e6e7a66
 import inspect
@@ -130,15 +130,33 @@ def tapped(model: Any, blocks: int) -> Iterator[None]:
         yield
 
 # %% ../../../nbs/models/local/02_forward.ipynb #e59d6c76
+def modules_of(model: Any) -> list[Any]:
+    """Every module in `model`, in no fixed order. `model.modules()` is much slower, since it names them."""
+    modules = [model]
+    for module in modules:
+        modules += [child for child in module._modules.values() if child is not None]
+    return modules
+
+
+def _set_mode(model: Any, training: bool) -> None:
+    modules = modules_of(model)
+    if not any("joined_qkv" in module._buffers for module in modules):
+        model.train(training)
+        return
+    # A model of the fused CPU engine has only flags to set. `train` would also look for GPU kernels to swap in.
+    for module in modules:
+        vars(module)["training"] = training
+
+
 @contextmanager
 def mode(model: Any, training: bool) -> Iterator[None]:
     """Training mode with gradients, or evaluation mode without. The earlier mode is restored."""
     was_training = model.training
     try:
         if was_training != training:
-            model.train(training)
+            _set_mode(model, training)
         with torch.set_grad_enabled(training):
             yield
     finally:
         if was_training != training:
-            model.train(was_training)
+            _set_mode(model, was_training)
