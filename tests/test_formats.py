@@ -10,6 +10,7 @@ from helpers import Chat, flat, sampled_logprobs, tiny
 import agentrl_wb as wb
 from agentrl_wb.core import storage
 from agentrl_wb.experiments import plan
+from agentrl_wb.proving import plan as proof_plan
 from agentrl_wb.run_folder import reader
 from agentrl_wb.stores import database
 
@@ -21,6 +22,7 @@ RUN_V1 = Path(__file__).parent / "formats/run-v1"
     [
         ("run-v{}", reader.VERSION, lambda path: wb.Run(path).metrics),
         ("study-v{}", plan.VERSION, lambda path: wb.Study(path).metrics),
+        ("proof-v{}", proof_plan.VERSION, lambda path: wb.Proof(path).table()),
         ("rollouts-v{}.jsonl", storage._VERSION, wb.Rollouts.load),
         ("store-v{}.sqlite", database.VERSION, wb.stores.SkillStore),
     ],

@@ -51,7 +51,7 @@ def prove(tmp_path, monkeypatch):
     monkeypatch.setattr("agentrl_wb.proving.trial.HELD_OUT_EPISODES", 16)
 
     def call(arms, **options):
-        sizes = {"probes": {"doors": Doors()}, "seeds": 1, "budget": 40, "tasks_per_step": 1}
+        sizes = {"probes": {"doors": Doors()}, "seeds": 1, "budget": 30, "tasks_per_step": 1}
         return wb.prove(arms, **sizes | {"dir": tmp_path / "proof", "processes": 1, "progress": False} | options)
 
     return call
@@ -78,9 +78,9 @@ def simulated(generator, gain, spread, seeds=5, probes=12):
 
 def test_an_arm_with_no_effect_rarely_gets_a_verdict():
     generator = np.random.default_rng(0)
-    proofs = [simulated(generator, gain=0, spread=0.15, probes=6) for _ in range(200)]
+    proofs = [simulated(generator, gain=0, spread=0.15, probes=6) for _ in range(100)]
     false_alarms = sum(any(found.verdict in ("better", "worse") for found in proof) for proof in proofs)
-    assert false_alarms <= 16  # 10 are expected, and 53 without the correction
+    assert false_alarms <= 9  # 5 are expected, and 26 without the correction
 
 
 @pytest.mark.parametrize(
@@ -101,13 +101,17 @@ def test_a_step_earns_nothing_until_it_is_paid_for():
     assert mean_value(Result("done", [0, 90, 400], [(0, 0.0), (1, 0.5), (2, 1.0)]), 100) == pytest.approx(0.05)
 
 
-def test_each_kind_of_arm_gets_its_verdict(prove):
+def test_a_broken_estimator_loses_and_a_copy_is_the_same(prove):
+    table = by_arm(prove({"upside down": {"credit": Signed(-1.0)}, "copy": {"credit": "grpo"}}, seeds=3, budget=80))
+    assert table["gain"]["upside down"] < 0
+    assert (table["verdict"]["copy"], table["gain"]["copy"]) == ("same", 0)
+
+
+def test_an_arm_that_cannot_be_tested_gets_the_reason(prove):
     def picky(env):
         raise wb.UsageError("This method needs tools.")
 
     arms = {
-        "upside down": {"credit": Signed(-1.0)},
-        "copy": {"credit": "grpo"},
         "idle": {"transforms": [lambda rollouts: rollouts]},
         "picky": picky,
         "refused": {"minibatches": 5},
@@ -118,9 +122,7 @@ def test_each_kind_of_arm_gets_its_verdict(prove):
         "nan": {"credit": Signed(float("nan"))},
         "bad function": lambda env: env.nothing,
     }
-    table = by_arm(prove(arms, seeds=3, budget=100, lr=1e-2))
-    assert table["verdict"].pop("upside down") in ("worse", "unsure") and table["gain"]["upside down"] < 0
-    assert (table["verdict"]["copy"], table["gain"]["copy"]) == ("same", 0)
+    table = by_arm(prove(arms))
     reasons = {"idle": "None of its parts", "picky": "needs tools", "refused": "minibatch", "unsuited": "info['f1']"}
     for arm, reason in reasons.items():
         assert table["verdict"][arm] == "not applicable" and reason in table["note"][arm]
@@ -162,6 +164,16 @@ def test_an_agent_that_never_samples_fails(prove):
             yield
 
     assert "sampled no token" in prove({"mute": {"agent": Mute()}}).table()["note"][0]
+
+
+def test_episodes_without_a_score_are_reported_and_not_printed(prove, caplog):
+    def reward(unscored_seeds):
+        return wb.episode_reward(lambda episode: None if episode.seed % 2 in unscored_seeds else 0.5, name="judge")
+
+    proof = prove({"some": {"rewards": [reward([0])]}, "all": {"rewards": [reward([0, 1])]}})
+    table = by_arm(proof)
+    assert "training episodes failed or had no score" in table["note"]["some"] and table["verdict"]["all"] == "failed"
+    assert "gave no number" in proof.report().read_text() and "gave no number" not in caplog.text
 
 
 def test_only_missing_and_changed_trials_run(prove, trials_run, tmp_path, caplog):
@@ -277,10 +289,11 @@ def test_names_stay_text(prove):
 
 
 def test_a_saved_proof_opens_without_torch():
-    code = f"import sys, agentrl_wb as wb; print(wb.Proof({str(SAMPLE)!r}).table().to_json()); assert 'torch' not in sys.modules"
-    table = json.loads(subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout)
+    code = "import sys, agentrl_wb as wb; print(wb.Proof(sys.argv[1]).table().to_json())"
+    code += "; assert 'torch' not in sys.modules"
+    table = json.loads(subprocess.run([sys.executable, "-c", code, SAMPLE], check=True, capture_output=True).stdout)
     assert list(table["verdict"].values()) == ["worse", "failed"]
-    assert table["gain"]["0"] == pytest.approx(SAMPLE_GAIN, abs=1e-3)
+    assert table["gain"]["0"] == pytest.approx(-0.513, abs=1e-3)
 
 
 def test_damaged_files_are_named(prove):

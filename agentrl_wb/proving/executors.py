@@ -30,6 +30,7 @@ from .scores import FAILED, Result
 from .trial import Trial, run_trial
 from ..sampling.workers.cluster import Ray, connect
 from ..sampling.workers.packing import pack
+from ..sampling.workers.pools import stop_workers
 from ..sampling.workers.process import Worker
 from ..sampling.workers.server import Host
 
@@ -117,9 +118,7 @@ class LocalPool(Executor):
                 yield key, future.result()
 
     def close(self) -> None:
-        for worker in self.workers:
-            worker.hang_up()
-            worker.kill()
+        stop_workers(self.workers)
 
     @staticmethod
     def _ask(worker: Worker, message: bytes) -> Result:

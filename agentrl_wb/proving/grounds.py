@@ -23,6 +23,7 @@ from ..sampling.collect import rollout
 from ..sampling.scripted import Expert, Random
 from ..sampling.tasks import Tasks, choose_tasks
 from ..train.generators import seeded
+from ..train.parts import stateful, unchanged
 
 DEFAULT_BUDGET = 20_000
 DEFAULT_POCKET_LR = 3e-3
@@ -74,7 +75,7 @@ def _value_of(player: Sampler, env: Env, tasks: Sequence[Task]) -> float | None:
     """None if `player` cannot play `env`."""
     repeats = max(_ANCHOR_EPISODES // len(tasks), 1)
     try:
-        with seeded(0), within(evaluating=True):
+        with unchanged(stateful({"env": env})), seeded(0), within(evaluating=True):
             return mean_objective(rollout(player, env, tasks, repeats))
     except (UsageError, RolloutError):
         return None
@@ -145,7 +146,8 @@ def grounds_of(probes: Any, size: str, budget: int | None, train_tasks: Tasks | 
     by_name = _by_name(probes)
     if size != "pocket" and not any(isinstance(given, str) for given in by_name.values()):
         raise UsageError(f"size={size!r} applies only to probes that are given by name. Leave it out.")
-    if budget is not None:
-        check_count("budget", budget)
     grounds = [_ground(name, given, size, train_tasks) for name, given in by_name.items()]
-    return grounds if budget is None else [replace(ground, budget=int(budget)) for ground in grounds]
+    if budget is None:
+        return grounds
+    check_count("budget", budget)
+    return [replace(ground, budget=int(budget)) for ground in grounds]

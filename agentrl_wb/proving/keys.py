@@ -46,7 +46,8 @@ def key_of(*values: Any) -> str:
 
 
 def trial_key(policy: Policy, trial: Trial, probe_version: str) -> str:
-    holders = [*stateful_parts(trial.keywords).values(), *stores_in([trial.env, trial.keywords])]
+    parts = trial.keywords | {"env": trial.env}
+    holders = [*stateful_parts(parts).values(), *stores_in(parts)]
     states = [state_digest(holder) for holder in holders]
     return key_of(policy, probe_version, trial.env, trial.keywords, states, trial.seed, trial.budget, trial.tasks)
 

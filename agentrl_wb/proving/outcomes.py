@@ -119,13 +119,23 @@ def _advice(verdict: Verdict, seeds: int) -> str:
 def _few_steps(arm: Outcome) -> str:
     counts = [sum(0 < spent <= arm.column.budget for spent in result.spent) for result in arm.done().values()]
     if counts and min(counts) < FEWEST_STEPS:
-        return f"The budget paid for as few as {min(counts)} of its steps."
+        return f"Only {min(counts)} of its steps fit into the budget."
     return ""
+
+
+def _left_out(arm: Outcome) -> str:
+    left_out = sum(result.left_out for result in arm.done().values())
+    episodes = sum(result.episodes for result in arm.done().values())
+    return f"{left_out} of its {episodes} training episodes failed or had no score." if left_out else ""
 
 
 def _row(arm: Outcome, baseline: Outcome, verdict: Verdict, reason: str) -> dict[str, Any]:
     has_score = verdict.verdict not in (FAILED, REFUSED)
-    notes = [reason, _few_steps(arm) if has_score else "", *arm.cell.notes]
+    notes = [reason, *arm.cell.notes]
+    if has_score:
+        notes += [_few_steps(arm), _left_out(arm)]
+    if baseline.cell.notes:
+        notes += ["The baseline:", *baseline.cell.notes]
     return {
         "probe": arm.cell.probe,
         "arm": arm.cell.arm,

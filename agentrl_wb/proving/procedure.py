@@ -22,6 +22,7 @@ from ..core.util.files import PathLike
 from ..core.util.launcher import launched
 from ..models.pocket_model import pocket
 from ..models.policy import Policy
+from ..models.weights.identity import model_digest
 from .design import Design, Job
 from .executors import make_executor
 from .grid import best_point, points_of, tuning_seeds
@@ -31,6 +32,7 @@ from .ledger import Ledger
 from .plan import Cell, Column, Plan, changed_arms, read_plan, seed_history, write_plan
 from .proof import Proof
 from .scores import DONE, FAILED, Result
+from ..run_folder.shipped import POCKET
 from ..sampling.workers.cluster import Ray
 
 Place: TypeAlias = tuple[str, str]  # the names of an arm and a probe
@@ -54,7 +56,7 @@ def _starting_policy(policy: Any) -> tuple[Policy, bool]:
         return pocket(), True
     if not isinstance(policy, Policy):
         raise UsageError(f"policy must be a wb.Policy, or None for the pocket model; got {policy!r:.80}.")
-    return policy, policy.base.digest == pocket().base.digest
+    return policy, policy.base.digest == model_digest(str(POCKET))
 
 
 def _column(ground: Ground, seeds: list[int]) -> Column:
@@ -127,8 +129,12 @@ class _Proving:
             _say_what_changed(folder, earlier, plan)
         write_plan(folder, plan)
 
-        results = ledger.complete([job for jobs in self.jobs.values() for job in jobs], "Proving")
-        failed = [job.arm for jobs in self.jobs.values() for job in jobs if results[job.key].status == FAILED]
+        every_job = [job for jobs in self.jobs.values() for job in jobs]
+        try:
+            results = ledger.complete(every_job, "Proving")
+        finally:
+            Proof(folder).report()  # also after Ctrl-C, so that no report of an earlier plan is left
+        failed = [job.arm for job in every_job if results[job.key].status == FAILED]
         if failed:
             names = ", ".join(dict.fromkeys(failed))
             log.warning("Trials of %s failed. The tracebacks are in the report, and in proof.trials().", names)
@@ -213,6 +219,4 @@ def prove(
     proving = _Proving(Design(policy, is_pocket, all_arms, shared, folder / "runs"), grounds, plan, points)
     with closing(make_executor(policy, is_pocket, executor, processes)) as runner, _alone_in(folder):
         proving.run(Ledger(folder, baseline_name, runner, progress))
-        proof = Proof(folder)
-        proof.report()
-    return proof
+    return Proof(folder)

@@ -28,13 +28,16 @@ FAILED = "failed"
 class Result:
     """`spent[k]` tokens had been sampled after step `k`, and `curve` pairs some steps with their held-out values.
 
-    `adapter` is a hash of the last weights. A trial that is not done has the reason or the traceback in `error`.
+    `adapter` is a hash of the last weights. Of the training `episodes`, those `left_out` failed or had no score.
+    A trial that is not done has the reason or the traceback in `error`.
     """
 
     status: str
     spent: list[int] = field(default_factory=list)
     curve: list[tuple[int, float]] = field(default_factory=list)
     adapter: str = ""
+    episodes: int = 0
+    left_out: int = 0
     seconds: float = 0.0
     warnings: list[str] = field(default_factory=list)
     error: str = ""

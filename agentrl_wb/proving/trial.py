@@ -35,7 +35,7 @@ from ..run_folder.rebuilding import alike
 from ..sampling.collect import report_failures
 from ..sampling.routing import with_roles
 from ..train.generators import seeded
-from ..train.parts import unchanged
+from ..train.parts import stateful, unchanged
 from ..train.trainer import Trainer
 from ..train.unsaved import UnsavedTrainer
 
@@ -86,7 +86,13 @@ def _is_due(result: Result, budget: int) -> bool:
     return result.spent[-1] * EVALUATIONS // budget > result.spent[evaluated_step] * EVALUATIONS // budget
 
 
-def _check_spending(spent: list[int]) -> None:
+def _add_step(result: Result, row: dict[str, Any]) -> None:
+    if row["step"] == 0:
+        return
+    spent = result.spent
+    spent.append(spent[-1] + int(row["tokens"]))
+    result.episodes += int(row["episodes"])
+    result.left_out += int(row["excluded"])
     if len(spent) > MOST_IDLE_STEPS and spent[-1] == spent[-1 - MOST_IDLE_STEPS]:
         raise WorkbenchError(
             f"{MOST_IDLE_STEPS} steps in a row sampled no token, so the budget would never be spent. "
@@ -107,17 +113,17 @@ def _train(trainer: Trainer, trial: Trial, result: Result, save: Callable[[], No
     rows: Any = trainer.steps(sys.maxsize, progress=False)
     with closing(rows):
         while result.spent[-1] < trial.budget:
-            row = next(rows)
-            if row["step"] > 0:
-                result.spent.append(result.spent[-1] + int(row["tokens"]))
-                _check_spending(result.spent)
-                evaluate_if_due()
+            _add_step(result, next(rows))
+            evaluate_if_due()
+    if result.left_out == result.episodes:
+        raise WorkbenchError("Every training episode failed or had no score. Does a reward return None or NaN?")
 
 # %% ../../nbs/proving/07_trial.ipynb #85bd1df0
 def _new_trainer(policy: Policy, trial: Trial, keywords: dict[str, Any]) -> Trainer:
     if trial.folder is None:
         return UnsavedTrainer(policy, trial.env, **keywords, seed=trial.seed, eval_tasks=0)
     saving: dict[str, Any] = {"dir": trial.folder / "run", "keep_checkpoints": 1, "keep_episodes": 1}
+    saving["if_exists"] = "continue"  # the folder is named by the trial's key, so it holds no other experiment
     return Trainer(policy, trial.env, **keywords, **saving, seed=trial.seed, eval_tasks=0)
 
 
@@ -128,8 +134,7 @@ def _finish(trainer: Trainer, trial: Trial) -> Result:
     else:
         so_far = trial.folder / "curve.json"
         for row in RunFolder(trial.folder / "run").rows():
-            if row["step"] > 0:
-                result.spent.append(result.spent[-1] + int(row["tokens"]))
+            _add_step(result, row)
         earlier = read_result(so_far)
         if earlier is not None:
             result.curve = [(step, value) for step, value in earlier.curve if step < len(result.spent)]
@@ -170,6 +175,7 @@ def _collecting_warnings() -> Iterator[dict[str, str]]:
 def _attempt(policy: Policy, trial: Trial) -> Result:
     with ExitStack() as stack:
         try:
+            stack.enter_context(unchanged(stateful({"env": trial.env})))
             keywords = stack.enter_context(isolated(trial.env, trial.keywords))
             trainer = _new_trainer(policy, trial, keywords)
         except UsageError as refusal:
