@@ -49,6 +49,7 @@ class Signed:
 def prove(tmp_path, monkeypatch):
     """A proof of a few steps, in this process."""
     monkeypatch.setattr("agentrl_wb.proving.trial.HELD_OUT_EPISODES", 16)
+    monkeypatch.setattr("agentrl_wb.proving.trial.EVALUATIONS", 3)
 
     def call(arms, **options):
         sizes = {"probes": {"doors": Doors()}, "seeds": 1, "budget": 30, "tasks_per_step": 1}

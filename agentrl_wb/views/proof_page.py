@@ -68,11 +68,11 @@ _BODY = """\
 {% macro number(value) %}{{ "{:z.2f}".format(value) if value == value else "" }}{% endmacro %}
 <div class="tex2jax_ignore mathjax_ignore" style="overflow-wrap:anywhere">
 <p>{{ remarks | join(" ") }}</p>
-<div style="overflow-x:auto">
+<div style="overflow-x:auto;margin-bottom:1em">
 <table style="border-collapse:separate;border-spacing:2px;font-size:13px;table-layout:auto">
 <tr><td></td>
 {% for probe in probes %}
-<th title="{{ probe.hard_because }}" style="text-align:center;padding:2px">{{ probe.name }}</th>
+<th title="{{ probe.hard_because }}" style="text-align:center;padding:2px;white-space:nowrap">{{ probe.name }}</th>
 {% endfor %}
 </tr>
 {% for arm, cells in arms.items() %}
