@@ -39,7 +39,7 @@ Place: TypeAlias = tuple[str, str]  # the names of an arm and a probe
 
 # %% ../../nbs/proving/13_procedure.ipynb #12490f0c
 def _checked_seeds(seeds: Any) -> list[int]:
-    if not isinstance(seeds, Iterable) or isinstance(seeds, str):
+    if not isinstance(seeds, Iterable):
         check_count("seeds", seeds)
         return list(range(seeds))
     numbers = list(seeds)
