@@ -2344,6 +2344,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'agentrl_wb/experiments/snapshots.py'),
                                                   'agentrl_wb.experiments.snapshots._containers': ( 'experiments/snapshots.html#_containers',
                                                                                                     'agentrl_wb/experiments/snapshots.py'),
+                                                  'agentrl_wb.experiments.snapshots._identities': ( 'experiments/snapshots.html#_identities',
+                                                                                                    'agentrl_wb/experiments/snapshots.py'),
                                                   'agentrl_wb.experiments.snapshots._refill': ( 'experiments/snapshots.html#_refill',
                                                                                                 'agentrl_wb/experiments/snapshots.py')},
             'agentrl_wb.experiments.study': { 'agentrl_wb.experiments.study.Study': ( 'experiments/study.html#study',

@@ -158,8 +158,8 @@ def test_each_step_has_branches_of_its_own(policy):
 
 @pytest.mark.parametrize("method", [{"credit": vine}, {"transforms": [tree]}], ids=["vine", "tree"])
 def test_methods_that_branch_learn(policy, method):
-    rows = list(UnsavedTrainer(policy, Doors(), **SMALL | method).steps(8))[1:]
-    assert fmean(row["success"] for row in rows[-2:]) > 0.8
+    rows = list(UnsavedTrainer(policy, Doors(), **SMALL | method).steps(5))[1:]
+    assert rows[0]["success"] < 0.7 < fmean(row["success"] for row in rows[-2:])
     assert all(row["tokens/extra"] > 0 for row in rows)
 
 

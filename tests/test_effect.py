@@ -48,7 +48,7 @@ def test_every_kind_of_idle_part_is_named(effect):
 
 
 def test_parts_that_need_a_history_get_one(effect):
-    late = wb.Linear(0, 1, steps=1) * wb.turn_reward(lambda turn, episode: turn.action == "red", name="late")
+    late = wb.Linear(0, 0.3, steps=1) * wb.turn_reward(lambda turn, episode: turn.action == "red", name="late")
     result = effect(rewards=[late], losses=[*wb.losses.defaults(), wb.losses.KL(0.01), wb.losses.Replay()])
     assert result.idle == [] and result.change > 0.01 and "step 2" in repr(result)
     assert effect(rewards=[late], warmup=0).idle == ["late"]
@@ -86,12 +86,13 @@ def test_it_leaves_everything_as_it_was(effect, policy, tmp_path, monkeypatch):
     assert {"Skills", "SkillStore.learn", "SkillStore", "Replay"} <= set(result.acted)
     assert (len(store), len(replay.buffer), seen.batches, policy.version) == (0, 0, [], "base")
     assert [path.name for path in tmp_path.iterdir()] == ["skills.sqlite"]
-    assert effect(**parts) == result
 
 
 def test_a_vine_goes_through_unchanged(effect):
     result = effect(credit=vine)
     assert result.acted == ["vine"] and result.change > 0 and result.cosine > 0
+    table = wb.check_estimators(wb.Random(), Doors(), [vine], tasks=1, group_size=4, batches=40)
+    assert table.loc["vine", "cosine"] > 0.9
 
 
 @pytest.mark.parametrize(

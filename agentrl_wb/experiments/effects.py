@@ -166,7 +166,8 @@ def _notes_on_batch(pair: _Pair) -> Iterator[str]:
 
 
 def _notes_on_keywords(given: set[str], change: float, cosine: float) -> Iterator[str]:
-    if change > 0 and cosine > 0.9999:
+    sine = math.sqrt(1 - cosine**2)
+    if change > 0.01 and sine < 0.01 * change and cosine > 0.999:
         yield "The gradient is scaled and hardly turned. Adam and clipping undo most of a change of scale."
     if change == 0 and "losses" in given:
         yield "This is a batch's first update, in which every ratio is 1, so a change to the clipping cannot show."
@@ -205,6 +206,8 @@ def _effect_of(
     if idle and not any(later.arm.varied for later in with_history):
         notes.append(f"With no reward variance, nothing can be said of {', '.join(idle)}.")
         idle = []
+    if idle:
+        notes.append(f"The last step tried was step {len(pairs)}. For a part that starts later, raise warmup=.")
     if not suspects and change == 0:
         notes.append("No part was given. Keywords such as sampling= go to both sides, unless baseline= has its own.")
     return Effect(change, cosine, idle, active, notes)

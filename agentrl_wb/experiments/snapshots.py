@@ -25,7 +25,14 @@ def _containers(value: Any, depth: int) -> Iterator[Any]:
         yield from _containers(item, depth - 1)
 
 
+def _identities(container: Any) -> list[int]:
+    items = [*container, *container.values()] if isinstance(container, dict) else container
+    return [id(item) for item in items]
+
+
 def _refill(container: Any, contents: Any) -> None:
+    if _identities(container) == _identities(contents):
+        return
     container.clear()
     if isinstance(container, dict | set):
         container.update(contents)
