@@ -164,15 +164,20 @@ def launch(code: Path, root: Path, role: str, names: list[str]) -> None:
             subprocess.run(command, env=variables, cwd=root, check=True)
 
 
+def extract_release(release: str, folder: Path) -> None:
+    """Put the package as it was at the commit `release` into `folder`."""
+    archive = subprocess.run(["git", "archive", release, "agentrl_wb"], cwd=ROOT, capture_output=True, check=True)
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+
+
 def prepare(root: Path, release: str) -> None:
     from agentrl_wb.models.tiny import tiny_model
 
     if not (root / "model").exists():
         shutil.copytree(tiny_model("llama"), root / "model")
     if not (root / "code").exists():
-        archive = subprocess.run(["git", "archive", release, "agentrl_wb"], cwd=ROOT, capture_output=True, check=True)
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-            files.extractall(root / "code", filter="data")
+        extract_release(release, root / "code")
 
 
 def checkpoint_keys(run: wb.Run) -> set[str]:

@@ -12,7 +12,6 @@ from typing import Any
 from .util.plain import to_plain
 
 _RECENT_SOURCES = 4
-_COMPARABLE = (int, str)
 
 # %% ../../nbs/core/03_prefixes.ipynb #e8ff937e
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -35,10 +34,13 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 # %% ../../nbs/core/03_prefixes.ipynb #bc3cef80
 def _plainly_differ(first: Any, second: Any) -> bool:
     """Whether these are two different ids, or two messages with different text. It is a quick test, for most cases."""
-    if type(first) is dict and type(second) is dict:
-        first = first.get("content")
-        second = second.get("content")
-    return isinstance(first, _COMPARABLE) and isinstance(second, _COMPARABLE) and first != second
+    if type(first) is int and type(second) is int:
+        return first != second
+    if type(first) is not dict or type(second) is not dict:
+        return False
+    text = first.get("content")
+    other_text = second.get("content")
+    return isinstance(text, str) and isinstance(other_text, str) and text != other_text
 
 
 def _stored_shared_length(first: list[Any], second: list[Any]) -> int:
@@ -70,14 +72,15 @@ class PrefixWriter:
     def _best_source(self, items: list[Any]) -> tuple[int, int]:
         if not self._earlier:
             return 0, 0
-        newest, *older = reversed(range(len(self._earlier))[-_RECENT_SOURCES:])
+        newest = len(self._earlier) - 1
         best_source = newest
         best_length = _stored_shared_length(items, self._earlier[newest])
+        older = range(newest - 1, max(newest - _RECENT_SOURCES, 0), -1)
         for source in [*older, 0]:
             candidate = self._earlier[source]
-            if best_length == len(items):
-                break
-            if len(candidate) <= best_length or _plainly_differ(items[best_length], candidate[best_length]):
+            if len(candidate) <= best_length or len(items) == best_length:
+                continue
+            if _plainly_differ(items[best_length], candidate[best_length]):  # then it cannot share more
                 continue
             length = _stored_shared_length(items, candidate)
             if length > best_length:

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from ..agents.chat import Agent, AppendOnlyAgent
-from ..agents.layers import Window, has_seats, take_report
+from ..agents.layers import Window, WindowedAgent, has_seats, take_report
 from ..agents.per_seat import PerSeat
 from ..agents.relay import relay
 from ..core.env import clone
@@ -34,7 +34,7 @@ def agent_for_episode(prototype: Agent) -> Agent:
     if _is_default(prototype):
         return AppendOnlyAgent()
     if type(prototype) is Window and _is_default(prototype.inner):
-        return AppendOnlyAgent() | prototype
+        return WindowedAgent(prototype)
     if has_seats(prototype):
         return PerSeat(clone(prototype))
     return clone(prototype)

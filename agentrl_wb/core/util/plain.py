@@ -23,9 +23,11 @@ def to_plain(value: Any, other: _Convert = repr) -> Any:
     if kind in ALWAYS_PLAIN:
         return value
     if kind is list:
-        return _plain_items(value, other)
+        return list(value) if ALWAYS_PLAIN.issuperset(map(type, value)) else _plain_items(value, other)
     if kind is dict:
-        return _plain_dict(value, other)
+        return _plain_dict(value, other) if value else {}
+    if kind is float and math.isfinite(value):
+        return value
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):

@@ -94,6 +94,7 @@ class FusedCache(TreeCache):
         trunks = self._trunks(rows, list(enumerate(positions)), last_ids, angles, attend)
         return self.decoder.top(trunks, angles, attend)
 
+    @torch.inference_mode()
     def finish(self, states: Tensor) -> Tensor:
         return self.decoder.finish(states)
 

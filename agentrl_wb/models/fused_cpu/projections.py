@@ -7,6 +7,7 @@ __all__ = ['PARTS', 'join_weights', 'Projection']
 
 # %% ../../../nbs/models/fused_cpu/00_projections.ipynb #6c3c0c98
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -54,11 +55,11 @@ class _Adapter:
     outputs: slice
     ranks: slice
 
-    @property
+    @cached_property
     def down(self) -> Tensor:
         return self.layer.lora_A["default"].weight
 
-    @property
+    @cached_property
     def up(self) -> Tensor:
         return self.layer.lora_B["default"].weight
 

@@ -17,15 +17,16 @@ from torch.nn.functional import linear, silu
 
 from .attention import Attention
 from .blocks import Angles, AttentionBlock, MlpBlock
-from ..local.forward import blocks_of, modules_of
+from ..local.forward import are_joined, modules_of
 from ..weights.lora import is_plain
 
 # %% ../../../nbs/models/fused_cpu/03_stack.ipynb #7fd64803
 def is_fused(model: Any) -> bool:
     """Whether the weights of `model` are joined, and any adapter is plain LoRA and switched on."""
-    if not hasattr(blocks_of(model)[0], "joined_qkv"):
+    modules = modules_of(model)
+    if not are_joined(modules):
         return False
-    adapted = [layer for layer in modules_of(model) if "base_layer" in layer._modules]
+    adapted = [layer for layer in modules if "base_layer" in layer._modules]
     return all(is_plain(layer) and not (layer.disable_adapters or layer.merged) for layer in adapted)
 
 # %% ../../../nbs/models/fused_cpu/03_stack.ipynb #9b3613e2

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Places', 'mixed_precision', 'forward', 'distinct_rows', 'row_states', 'additive', 'tree_forward', 'tree_states',
-           'blocks_of', 'tapped', 'modules_of', 'mode']
+           'blocks_of', 'tapped', 'modules_of', 'are_joined', 'mode']
 
 # %% ../../../nbs/models/local/02_forward.ipynb #7e6e7a66
 import inspect
@@ -134,13 +134,19 @@ def modules_of(model: Any) -> list[Any]:
     """Every module in `model`, in no fixed order. `model.modules()` is much slower, since it names them."""
     modules = [model]
     for module in modules:
-        modules += [child for child in module._modules.values() if child is not None]
-    return modules
+        if module is not None:
+            modules += module._modules.values()
+    return [module for module in modules if module is not None]
+
+
+def are_joined(modules: list[Any]) -> bool:
+    """Whether `modules` hold weights that were joined for the fused CPU engine."""
+    return any("joined_qkv" in module._buffers for module in modules)
 
 
 def _set_mode(model: Any, training: bool) -> None:
     modules = modules_of(model)
-    if not any("joined_qkv" in module._buffers for module in modules):
+    if not are_joined(modules):
         model.train(training)
         return
     # A model of the fused CPU engine has only flags to set. `train` would also look for GPU kernels to swap in.

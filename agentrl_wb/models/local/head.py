@@ -6,6 +6,7 @@
 __all__ = ['Allowed', 'Draw', 'times_transposed', 'Head']
 
 # %% ../../../nbs/models/local/01_head.ipynb #2ff83a31
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeAlias
@@ -47,21 +48,21 @@ def _constrained(logits: Tensor, column_ids: list[int], allowed: Sequence[Allowe
     return logits.masked_fill(torch.tensor(barred, device=logits.device), _BARRED)
 
 # %% ../../../nbs/models/local/01_head.ipynb #e0ac320f
-def _draw(logp: Tensor, column_ids: Tensor, uniforms: Tensor, greedy: Tensor) -> list[Draw]:
+def _draw(logp: Tensor, column_ids: Tensor, uniforms: Tensor, greedy: list[bool]) -> list[Draw]:
     """One token for each row of `logp`. The `greedy` rows take their likeliest."""
     probs = logp.exp()
     cumulative = probs.cumsum(-1)
     totals = cumulative[:, -1:]
-    if totals.isnan().any():
+    if math.isnan(totals.sum().item()):
         raise WorkbenchError('The model gave NaN logits. Try a lower lr, or dtype="float32".')
-    points = (uniforms[:, None] * totals).clamp(min=1e-30)  # never a column of probability 0
-    columns = torch.searchsorted(cumulative, points)[:, 0]
-    if greedy.any():
-        columns[greedy] = logp[greedy].argmax(-1)
+    points = (uniforms.unsqueeze(1) * totals).clamp(min=1e-30)  # never a column of probability 0
+    columns = torch.searchsorted(cumulative, points)
+    if any(greedy):
+        columns[greedy] = logp[greedy].argmax(-1, keepdim=True)
 
-    drawn_logp = logp.gather(1, columns[:, None])[:, 0]
+    drawn_logp = logp.gather(1, columns).ravel()
     entropies = -(probs * logp).sum(-1)
-    return list(zip(column_ids[columns].tolist(), drawn_logp.tolist(), entropies.tolist(), strict=True))
+    return list(zip(column_ids.take(columns).ravel().tolist(), drawn_logp.tolist(), entropies.tolist(), strict=True))
 
 # %% ../../../nbs/models/local/01_head.ipynb #55e6df79
 _LogitsOf: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]  # from hidden states to logits and column ids
@@ -139,7 +140,7 @@ class Head:
             column_ids = torch.arange(len(self._float_weight), device=hidden.device)
             return self._tempered(hidden, self._float_weight, column_ids, temperatures), column_ids
         column_ids = torch.tensor(union, device=hidden.device)
-        logits = self._tempered(hidden, self.layer.weight[column_ids].float(), column_ids, temperatures)
+        logits = self._tempered(hidden, self.layer.weight.index_select(0, column_ids).float(), column_ids, temperatures)
         return _constrained(logits, union, allowed), column_ids
 
     def distribution(self, hidden: Tensor, allowed: Sequence[Allowed], temperatures: Tensor) -> tuple[Tensor, Tensor]:
@@ -147,6 +148,7 @@ class Head:
         logits, column_ids = self.logits(hidden, allowed, temperatures)
         return logits.log_softmax(-1), column_ids
 
+    @torch.inference_mode()
     def sample(
         self, hidden: Tensor, allowed: Sequence[Allowed], temperatures: Sequence[float], uniforms: Sequence[float]
     ) -> list[Draw]:
@@ -154,9 +156,11 @@ class Head:
         all_uniforms = torch.tensor(uniforms, device=hidden.device)
         draws: dict[int, Draw] = {}
         for rows, chunk_allowed, chunk_temperatures in self._chunks(allowed, temperatures):
-            greedy = chunk_temperatures == 0
+            greedy = [temperature == 0 for temperature in chunk_temperatures.tolist()]
+            if any(greedy):
+                chunk_temperatures = chunk_temperatures.masked_fill(chunk_temperatures == 0, 1)
             states = _rows_of(hidden, rows)
-            logp, column_ids = self.distribution(states, chunk_allowed, chunk_temperatures.masked_fill(greedy, 1))
+            logp, column_ids = self.distribution(states, chunk_allowed, chunk_temperatures)
             draws.update(zip(rows, _draw(logp, column_ids, _rows_of(all_uniforms, rows), greedy), strict=True))
         return [draws[row] for row in range(len(hidden))]
 
@@ -189,12 +193,13 @@ class Head:
         return pairs[:, 0], pairs[:, 1]
 
     @cached_property
+    @torch.inference_mode(False)  # training uses it too
     def _float_weight(self) -> Tensor:
         return self.layer.weight.float()
 
     def _tempered(self, hidden: Tensor, weight: Tensor, column_ids: Tensor, temperatures: Tensor) -> Tensor:
         """The model's logits for the rows `weight` of its output matrix, divided by the temperatures."""
-        inverse_temperatures = 1 / temperatures[:, None]
+        inverse_temperatures = temperatures.reciprocal().unsqueeze(1)
         if self.layer.bias is None and not self.cap:  # then the states can be scaled, which are far fewer numbers
             return _product(hidden.float() * (self.scale * inverse_temperatures), weight)
         logits = _product(hidden.float(), weight)

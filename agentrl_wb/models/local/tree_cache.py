@@ -99,8 +99,8 @@ class TreeCache(NoCache):
         size_before = len(self.tree)
         paths = [self.tree.add(ids) for ids in sequences]
         ends = [path.item(-1) for path in paths]
-        computed = np.arange(len(self.tree)) < size_before
         unfinished = [index for index, end in enumerate(ends) if end >= size_before]
+        computed = np.arange(len(self.tree)) < size_before
         cached = [int(computed[paths[index]].sum()) for index in unfinished]
         for batch in split_tree([sequences[index] for index in unfinished], self.budget, cached):
             batch_sequences = [sequences[unfinished[item]] for item in batch]
@@ -110,7 +110,7 @@ class TreeCache(NoCache):
             if len(new):
                 self.run_tree(batch_sequences, batch_paths, new, old=nodes[computed[nodes]])
                 computed[new] = True
-        return self.slots.hidden[np.array(ends)]
+        return self.slots.hidden.index_select(0, torch.tensor(ends, device=self.slots.hidden.device))
 
     def run_tree(self, sequences: Sequence[list[int]], paths: list[NodePath], new: np.ndarray, old: np.ndarray) -> None:
         """Fill the slots of the nodes `new`. With the nodes `old`, they make up the `paths` of `sequences`."""
