@@ -8,6 +8,11 @@ from test_branches import Doors, vine
 import agentrl_wb as wb
 
 
+@pytest.fixture(scope="module")
+def policy():
+    return wb.pocket()
+
+
 @pytest.fixture
 def effect(policy):
     def measure(env=None, **keywords):

@@ -12,6 +12,11 @@ from agentrl_wb.train.unsaved import UnsavedTrainer
 SMALL = {"tasks_per_step": 2, "group_size": 4, "eval_tasks": 0, "lr": 1e-2}
 
 
+@pytest.fixture(scope="module")
+def policy():
+    return wb.pocket()
+
+
 class Forgetful(Guess):
     def default_agent(self):
         return wb.agents.Window(0, keep_first=False)
