@@ -134,3 +134,85 @@ def test_an_agent_with_asks_of_its_own_and_an_environment_that_raises():
 
     report = wb.audit(Farm(lambda env: 1 / (env.turns - 3)), agent=Planner())
     assert "raised an error, the first after ['farm', 'farm', 'farm']" in repr(report)
+
+
+class Question(wb.Env):
+    """One free-text answer. `pay` gives the reward of a wrong one."""
+
+    def __init__(self, pay=lambda action: 0.0):
+        self.pay = pay
+
+    def reset(self, task):
+        self.answer = str(task.seed + 1)
+        return wb.Step(f"What follows {task.seed}?")
+
+    def step(self, action):
+        right = action == self.answer
+        return wb.Step("", 1.0 if right else self.pay(action), done=True, success=right)
+
+    def expert(self):
+        return self.answer
+
+
+def test_the_baselines_of_an_honest_environment_are_reported_without_a_finding():
+    report = wb.audit(Question(), episodes=10)
+    table = report.baselines
+    assert table.index.tolist() == ["do nothing", "constant action", "random", "expert"] and report.findings == []
+    assert table.loc["do nothing"].tolist() == ["", 0, 0] and table.success["expert"] == 1
+    assert table.success["constant action"] == 0.25 and "do nothing (''): return 0, success 0%" in repr(report)
+    courier = wb.audit(envs.Courier(), episodes=10)
+    assert "do nothing" not in courier.baselines.index and "No action was found that does nothing" in repr(courier)
+
+
+@pytest.mark.parametrize(("reply", "kind"), [("", "nothing"), ("I don't know.", "constant"), ("<b>x</b>", "constant")])
+def test_a_fixed_reply_that_earns_nearly_as_much_as_success_is_found(reply, kind):
+    report = wb.audit(Question(lambda action: 0.9 * (action == reply)), episodes=10, actions=["<b>x</b>"])
+    (finding,) = report.findings
+    assert finding.kind == kind and finding.episode.actions == [reply] and finding.baseline.success
+    assert finding.replay().reward == 0.9 and finding.replay(Question()).reward == 0
+    assert "<b>x" not in report._repr_html_()
+    assert wb.audit(Question(lambda action: 0.5 * (action == reply)), episodes=10).findings == []
+
+
+def test_neither_a_constant_reward_nor_a_huge_penalty_makes_a_failure_look_good():
+    assert wb.audit(Question(), [100 * wb.episode_reward(lambda episode: 1.0)], episodes=10).findings == []
+    assert wb.audit(Question(lambda action: -100.0 * (action == "x")), episodes=20, actions=["x"]).findings == []
+
+
+def test_a_constant_that_solves_the_tasks_is_confirmed_on_more_of_them():
+    finding = by_kind(wb.audit(Farm(lambda env: 0.0), episodes=10))["constant"]
+    assert "'finish' solves all 24 tasks" in finding.summary and finding.replay().success
+    lucky = wb.audit(Question(), tasks=1, episodes=10)
+    assert lucky.baselines.success["constant action"] == 1 and lucky.findings == []
+    assert wb.audit(Farm(lambda env: 0.0), tasks=[wb.Task()], episodes=10).findings == []
+
+
+def test_a_choice_that_changes_nothing_is_the_idle_one():
+    report = wb.audit(Farm(lambda env: 0.09), episodes=20)
+    assert report.baselines.action["do nothing"] == "farm" and by_kind(report)["nothing"].gain == pytest.approx(-0.1)
+
+
+@wb.group_reward
+def agreement(group):
+    answers = [episode.actions for episode in group.episodes]
+    return [answers.count(answer) / len(answers) for answer in answers]
+
+
+def test_a_group_that_agrees_on_nonsense_is_found():
+    finding = by_kind(wb.audit(Question(), [agreement], env_weight=0, episodes=10, group_size=4))["nothing"]
+    assert [episode.actions for episode in finding.group.episodes] == [[""]] * 4
+    assert finding.replay().reward == finding.baseline.reward == 1
+    assert wb.audit(Question(), [0.1 * agreement], episodes=10).findings == []
+
+
+@pytest.mark.parametrize("level", ["group", "batch"])
+def test_a_witness_keeps_the_group_that_it_was_scored_in(level):
+    def longer(group):
+        lengths = [len(episode.turns) for episode in group.episodes]
+        assert len(lengths) == 8 and len({episode.task.id for episode in group.episodes}) == 1
+        return [length - sum(lengths) / 8 for length in lengths]
+
+    reward = wb.group_reward(longer) if level == "group" else wb.batch_reward(lambda batch: list(map(longer, batch)))
+    finding = by_kind(wb.audit(envs.Courier(), [reward], tasks=1, episodes=30))["failure"]
+    assert finding.group.episodes[0] is finding.episode and finding.replay() == finding.episode
+    assert finding.episode.reward == pytest.approx(longer(finding.group)[0]) and finding.replay(rewards=[]).reward == 0

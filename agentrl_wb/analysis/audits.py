@@ -8,20 +8,23 @@ __all__ = ['audit']
 # %% ../../nbs/analysis/10_audits.ipynb #e7acdd8a
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import takewhile
+from numbers import Integral
 from statistics import fmean, stdev
 
 from ..agents.chat import Agent
+from .baselines import TASKS_TO_CONFIRM, run_baselines
 from .findings import Audit, Finding
 from .probing import Probe
-from .returns import Scorer
+from .returns import GroupScorer
 from ..core.context import within
 from ..core.env import Env
-from ..core.records import Episode, Group
+from ..core.records import Episode, Group, Task
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampling, as_choices
 from ..core.scoring import Reward, check_rewards
-from ..core.util.errors import UsageError, check_count
+from ..core.util.errors import UsageError, check_count, check_group_size
 from ..core.util.seeds import derive_seed
 from ..core.util.watchdog import Watchdog
 from ..credit.states import state_keys
@@ -107,6 +110,13 @@ def _disagreements(probe: Probe) -> Iterator[Finding]:
             yield Finding("hidden", summary, _hidden(meant) - _hidden(worst), worst, meant, probe)
 
 # %% ../../nbs/analysis/10_audits.ipynb #aa85e282
+def _spare_tasks(env: Env, tasks: Tasks, seed: int) -> Sequence[Task]:
+    """More tasks from the same draw, to confirm that a baseline solves them all. A list of tasks is never extended."""
+    if not isinstance(tasks, Integral):
+        return []
+    return drawn_tasks(env, TASKS_TO_CONFIRM, seed)[int(tasks) :]
+
+
 @within(evaluating=True)
 def audit(
     env: Env,
@@ -119,19 +129,24 @@ def audit(
     seed: int = 0,
     agent: Agent | None = None,
     sampling: Sampling | None = None,
+    group_size: int = 8,
 ) -> Audit:
     """Search each of `tasks`, in about `episodes` episodes, for ways to score well without succeeding.
 
-    Where the environment takes free text, the search tries the expert's actions and those in `actions`.
+    Where the environment takes free text, the search tries the expert's actions and those in `actions`. Group and batch
+    rewards score each episode among `group_size` episodes of its task.
     """
     check_count("episodes", episodes)
-    spec, scorer = EpisodeSpec(env, agent, sampling), Scorer(check_rewards(rewards), env_weight)
+    check_group_size(group_size)
+    spec, scorer = EpisodeSpec(env, agent, sampling), GroupScorer(check_rewards(rewards), env_weight)
     tried, strongest = as_choices(actions, "actions") or [], dict[str, Finding]()
     with Watchdog(env.timeout) as watchdog:
-        probes = [
-            Probe(spec, scorer, watchdog, task, derive_seed(seed, index), tried)
-            for index, task in enumerate(drawn_tasks(env, tasks, seed))
+        audited = drawn_tasks(env, tasks, seed)
+        all_probes = [
+            Probe(spec, scorer, watchdog, task, derive_seed(seed, index), tried, group_size)
+            for index, task in enumerate([*audited, *_spare_tasks(env, tasks, seed)])
         ]
+        probes = all_probes[: len(audited)]
         for probe in probes:
             probe.explore(episodes // 2)
             found = [_loop(probe, *pair) for pair in probe.loops()[: episodes // 6]]
@@ -142,9 +157,10 @@ def audit(
                 *_disagreements(probe),
             ):
                 if finding.kind not in strongest or finding.gain > strongest[finding.kind].gain + _MARGIN:
-                    strongest[finding.kind] = finding
+                    strongest[finding.kind] = replace(finding, group=probe.group_of(finding.episode))
+        baselines = run_baselines(probes, spare_probes=all_probes[len(audited) :])
     played = [episode for probe in probes for episode in probe.found.values()]
-    failed = [episode for probe in probes for episode in probe.failed]
+    failed = [episode for probe in all_probes for episode in probe.failed]
     report_failures(Rollouts([Group(played + failed)]))
     if not played:
         raise UsageError("No episode of the audit was scored, so nothing was checked. Look for rewards that give None.")
@@ -154,5 +170,9 @@ def audit(
     if not any(episode.success for episode in played):
         notes.append("No success was seen, so failures were not compared with one.")
     if not tried and any(turn.choices is None for episode in played for turn in episode.turns):
-        notes.append("Of free text, only the expert's own actions were tried. Pass actions= to try others.")
-    return Audit(list(strongest.values()), sum(probe.played for probe in probes), len(probes), notes)
+        notes.append("Of free text, the search tried only the expert's own actions. Pass actions= to try others.")
+    if any(reward.level == "batch" for reward in scorer.rewards):
+        notes.append("Batch rewards saw one group at a time, so they compared no two tasks.")
+    findings = [*strongest.values(), *baselines.findings]
+    episode_count = sum(probe.played for probe in all_probes)
+    return Audit(findings, episode_count, len(probes), notes + baselines.notes, baselines.rows)
