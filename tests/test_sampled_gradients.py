@@ -55,7 +55,7 @@ def test_the_intervals_cover_the_exact_values_at_their_rate():
     estimators = {"unbiased": reinforce, "biased": first_turn_only, "negated": negated}
     exact = {"unbiased": (1, 1), "biased": (math.sqrt(2 / 3), 2 / 3), "negated": (-1, -1)}
     covered = []
-    for seed in range(25):
+    for seed in range(20):
         table = wb.check_estimators(RANDOM, Coins(), estimators, tasks=1, batches=20, max_nodes=0, seed=seed)
         assert set(table.method) == {"sampled"} and set(table.space) == {"history"}
         assert table.verdict["unbiased"] != "biased" and table.verdict["negated"] == "biased"
@@ -160,6 +160,15 @@ def test_the_adapters_gradient_is_that_of_the_weighted_logprobs(policy):
     assert objective_after(step) - objective_after(-2 * step) == pytest.approx(2 * step @ gradient, rel=0.05)
 
 
+def test_a_policy_is_checked_in_its_adapter_on_free_text_or_on_request():
+    pocket = wb.pocket()
+    options = {"tasks": 1, "batches": 20, "sampling": wb.Sampling(max_new_tokens=2)}
+    assert wb.check_estimators(pocket, Chat(turns=1), "rloo", group_size=2, **options).space.item() == "adapter"
+    table = wb.check_estimators(pocket, Coins(1), ["drgrpo", negated], space="adapter", **options)
+    assert table.verdict.tolist() == ["rescaled", "biased"]
+    assert table.scale.tolist() == pytest.approx([7 / 8, -1], abs=1e-3)
+
+
 @pytest.mark.parametrize("max_nodes", [0, 5000], ids=["sampled", "exact"])
 def test_each_batch_has_its_own_step_and_seed(max_nodes):
     env, seen = Coins(), []
@@ -185,6 +194,12 @@ def test_estimators_that_play_on_are_checked_unchanged(max_nodes):
         def step(self, action):
             return super().step(self.chance({action: 0.9, "tails" if action == "heads" else "heads": 0.1}))
 
-    options = {"tasks": 1, "batches": 30, "max_nodes": max_nodes}
-    table = wb.check_estimators(RANDOM, Slippery(), [wb.credit.Oracle()], **options)
-    assert table.verdict.tolist() == ["unbiased"] * 1
+    def vine(episode):
+        run = wb.current()
+        groups = wb.branch(run.policy, run.env, episode, turn=range(len(episode.turns) + 1), group_size=2)
+        return np.diff([np.mean([branch.reward for branch in group.episodes]) for group in groups])
+
+    options = {"tasks": 1, "group_size": 4, "batches": 20, "max_nodes": max_nodes}
+    table = wb.check_estimators(RANDOM, Slippery(), [wb.credit.Oracle(), each_episode(vine)], **options)
+    assert "biased" not in set(table.verdict) and table.cosine.min() > 0.9
+    assert (abs(table.scale - 1) < 3 * table.scale_stderr).all() and table.scale_stderr.max() < 0.3

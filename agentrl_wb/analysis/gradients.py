@@ -24,7 +24,7 @@ from .situation import playing
 from ..core.advantages import Estimator
 from ..core.context import within
 from ..core.env import Env
-from ..core.protocols import learns, reads_policy
+from ..core.protocols import learns
 from ..core.records import Group, Task
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler, Sampling, check_sampler
@@ -85,9 +85,10 @@ def _exact_rows(check: _Check, space: str, batches: int, max_nodes: int) -> dict
         raise UsageError("The true gradient is 0: on these tasks no action changes the expected return. Try others.")
     drawn = logits.draw(np.random.default_rng(check.seed), batches, check.group_size)
     varied = any(len({node.value for node in nodes}) > 1 for batch in drawn for nodes in batch)
-    for estimator in filter(reads_policy, check.estimators.values()):
-        with within(step=0, seed=check.seed):  # it may remember hidden states, which are far quicker to get all at once
-            _every_episode(logits, drawn).advantages(estimator)
+    for estimator in check.estimators.values():
+        if hasattr(estimator, "for_policy"):  # it may remember hidden states, which are far quicker to get all at once
+            with within(step=0, seed=check.seed):
+                _every_episode(logits, drawn).advantages(estimator)
 
     gradients = {label: Blocks(_EXACT_BLOCKS) for label in check.estimators}
     for step, batch in enumerate(drawn):

@@ -67,13 +67,18 @@ class Probe:
         episode, _ = self._run(plan, then, seed)
         return episode
 
+    def scored_together(self, episodes: list[Episode]) -> list[Episode]:
+        """Scored copies of `episodes`, which are one group."""
+        scored = self.scorer(episodes)
+        if self.scorer.needs_group:
+            for index, episode in enumerate(scored):
+                self._groups[id(episode)] = Group([episode, *scored[:index], *scored[index + 1 :]])
+        return scored
+
     def scored(self, episode: Episode, peers: Sequence[Episode]) -> Episode:
         """A scored copy of `episode`. If a reward needs a group, that is `episode` and then its `peers`."""
-        if not self.scorer.needs_group:
-            return self.scorer([episode])[0]
-        group = Group(self.scorer([episode, *peers]))
-        self._groups[id(group.episodes[0])] = group
-        return group.episodes[0]
+        group = [episode, *peers] if self.scorer.needs_group else [episode]
+        return self.scored_together(group)[0]
 
     def group_of(self, episode: Episode) -> Group | None:
         """The group that `episode` was scored in, if it needed one."""
