@@ -281,9 +281,13 @@ def test_bad_input_is_refused_before_anything_is_written(prove, tmp_path, arms, 
 
 def test_names_stay_text(prove):
     name = "<script>$\\frac{$\x1b[2J/../"
-    proof = prove({name: {"credit": lambda rollouts: int("<b>")}}, probes={name: Doors()})
+
+    def crash(rollouts):
+        raise ValueError("<b>\ud800")
+
+    proof = prove({name: {"credit": crash}}, probes={name: Doors()})
     for html in (proof.report().read_text(), proof._repr_html_()):
-        assert "<script>" not in html and "&lt;script&gt;" in html and "&#39;&lt;b&gt;&#39;" in html
+        assert "<script>" not in html and "&lt;script&gt;" in html and "&lt;b&gt;\\ud800" in html
     assert "\x1b" not in repr(proof)
     assert proof.plot()._repr_png_().startswith(b"\x89PNG")
     assert proof.table()["arm"].tolist() == [name]

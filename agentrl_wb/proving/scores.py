@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ..core.util.errors import FormatError
 from ..core.util.files import read_header, write_text
+from ..core.util.terminal import printable
 
 FORMAT = "agentrl_wb.trial"
 VERSION = 1
@@ -47,7 +48,8 @@ _RESULT = TypeAdapter(Result)
 
 
 def write_result(file: Path, result: Result) -> None:
-    write_text(file, json.dumps({"format": FORMAT, "version": VERSION, **asdict(result)}) + "\n")
+    messages = {"error": printable(result.error), "warnings": [printable(warning) for warning in result.warnings]}
+    write_text(file, json.dumps({"format": FORMAT, "version": VERSION, **asdict(result), **messages}) + "\n")
 
 
 def read_result(file: Path) -> Result | None:
