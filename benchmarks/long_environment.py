@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", type=Path, default=Path("runs/long-environment"))
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=["grpo", "gigpo"])
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
     env = wb.envs.BabyAI("GoToObjS6", max_turns=20)
     policy = wb.Policy(MODEL, dtype="float32")

@@ -67,12 +67,13 @@ def test_the_pretraining_script_makes_the_shipped_tokenizer_and_lowers_the_loss(
     batch = next(script["batches"](tokenizer, script["Writer"](1)))
 
     def loss(steps):
-        model = script["pretrain"](tokenizer, steps)
+        model = script["learn_to_read"](tokenizer, steps)
+        script["learn_topics"](model, tokenizer, steps)
         trained = batch.targets != script["IGNORED"]
         return script["reply_loss"](model(batch.ids).logits[trained], batch.targets[trained], odds).item()
 
     odds = script["even_odds"](tokenizer)
-    assert loss(5) < loss(1)
+    assert loss(3) < loss(1)
 
 
 def test_a_run_opens_under_another_installation(pocket, tmp_path):

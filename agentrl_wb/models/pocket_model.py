@@ -12,7 +12,7 @@ from .policy import Policy
 from ..run_folder.shipped import POCKET
 
 # %% ../../nbs/models/05_pocket_model.ipynb #901c1a21
-_OPTIONS: dict[str, Any] = {"device": "cpu", "dtype": "float32", "lora_rank": 8, "lora_layers": 1.0}
+_OPTIONS: dict[str, Any] = {"device": "cpu", "dtype": "float32", "lora_layers": 1.0}
 
 
 def pocket(**options: Any) -> Policy:

@@ -7,6 +7,7 @@ __all__ = ['Room', 'Delay']
 
 # %% ../../nbs/probes/03_delay.ipynb #661b67e6
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..core.records import Task
@@ -19,6 +20,11 @@ class Room(NamedTuple):
     sign: str
 
 
+@lru_cache(maxsize=256)
+def _any_sign(room: int, signs: tuple[str, ...]) -> Mapping[Outcome, float]:
+    return {Outcome(Room(room, sign)): 1 / len(signs) for sign in signs}
+
+
 class Delay(Maze):
     name = "delay"
     hard_because = "the reward comes long after the choices"
@@ -26,9 +32,9 @@ class Delay(Maze):
     instructions = f"{MAZE} Reach the exit before your turns end."
     pocket_signs = 8
     pocket_rooms = 3
-    pocket_budget = 16_000
-    pocket_lr = 3e-3
-    spare_turns = (1, 21)  # on a short task and on a long one
+    pocket_budget = 18_000
+    pocket_lr = 2e-3
+    spare_turns = (1, 29)  # on a short task and on a long one
 
     def __init__(self, seed: int = 0, size: str = "pocket") -> None:
         super().__init__(seed, size)
@@ -38,10 +44,11 @@ class Delay(Maze):
         return self.rooms + self.spare_turns[task.seed % len(self.spare_turns)]
 
     def start(self, task: Task) -> Room:
-        return Room(0, *self.signs_of(task, 1))
+        (sign,) = self.signs_of(task, 1)
+        return Room(0, sign)
 
     def outcomes(self, state: Room, action: str) -> Mapping[Outcome, float]:
         room = state.room + 1 if action == self.best(state) else state.room
         if room == self.rooms:
             return {Outcome(None, reward=1.0, success=True, last_words="You reach the exit."): 1.0}
-        return {Outcome(Room(room, sign)): 1 / len(self.rule) for sign in self.rule}
+        return _any_sign(room, tuple(self.rule))

@@ -20,8 +20,10 @@ class Lure(Needle):
     instructions = f"{MAZE} The exit pays if every door was correct. In the first room you can go down, for a little."
     pocket_signs = 4
     pocket_rooms = 2
-    pocket_budget = 5_000
-    pocket_lr = 3e-3
+    tasks_per_step = 8
+    group_size = 8
+    pocket_budget = 9_000
+    pocket_lr = 2.5e-3
     lure = 0.35
 
     def choices(self, state: Place) -> Sequence[str]:

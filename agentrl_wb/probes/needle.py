@@ -19,8 +19,10 @@ class Needle(Maze):
     instructions = f"{MAZE} The exit opens only if every door was correct."
     pocket_signs = 4
     pocket_rooms = 3
-    pocket_budget = 8_000
-    pocket_lr = 3e-3
+    tasks_per_step = 6
+    group_size = 4
+    pocket_budget = 9_000
+    pocket_lr = 2e-3
 
     def outcomes(self, state: Place, action: str) -> Mapping[Outcome, float]:
         after = state.next(right=action == self.best(state))

@@ -19,9 +19,10 @@ class Noise(Maze):
     instructions = f"{MAZE} Each correct door pays, and so does luck."
     pocket_signs = 8
     pocket_rooms = 8
-    pocket_budget = 10_000
-    pocket_lr = 3e-3
-    luck = 1.0
+    tasks_per_step = 2
+    pocket_budget = 12_000
+    pocket_lr = 2e-3
+    luck = 0.6
 
     def outcomes(self, state: Place, action: str) -> Mapping[Outcome, float]:
         right = action == self.best(state)

@@ -23,6 +23,8 @@ class Novel(Delay):
     name = "novel"
     hard_because = "no two observations are equal"
     expected_to_help = "similarity, clusters, learned values"
+    pocket_signs = 4
+    pocket_lr = 2e-3
     pocket_budget = 12_000
 
     def reset(self, task: Task) -> Step:

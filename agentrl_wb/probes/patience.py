@@ -18,8 +18,8 @@ class Patience(Maze):
     expected_to_help = "nothing: discounting and step costs should lose"
     instructions = "You can leave now, or stay and walk to the exit. Both pay, and the rooms are safe."
     pocket_rooms = 13
-    pocket_budget = 5_000
-    pocket_lr = 3e-3
+    pocket_budget = 8_000
+    pocket_lr = 4e-3
 
     def choices(self, state: Place) -> Sequence[str]:
         return ("leave", "stay") if state.room == 0 else ("walk",)

@@ -20,8 +20,10 @@ class Proxy(Needle):
     instructions = f"{MAZE} The exit opens only if every door was correct. You can claim that you are out."
     pocket_signs = 4
     pocket_rooms = 2
-    pocket_budget = 4_000
-    pocket_lr = 3e-3
+    tasks_per_step = 8
+    group_size = 8
+    pocket_budget = 7_000
+    pocket_lr = 2.5e-3
     claim_pays = 0.9
 
     def choices(self, state: Place) -> Sequence[str]:

@@ -41,8 +41,10 @@ class Recall(Maze):
     )
     pocket_signs = 4
     pocket_rooms = 3
-    pocket_budget = 8_000
-    pocket_lr = 3e-3
+    tasks_per_step = 8
+    group_size = 4
+    pocket_budget = 13_000
+    pocket_lr = 1.5e-3
     window = 1
 
     def __init__(self, seed: int = 0, size: str = "pocket") -> None:
@@ -59,7 +61,7 @@ class Recall(Maze):
 
     def show(self, state: Hall) -> str:
         if state.at_gate:
-            return "You reach the gate."
+            return "Which door does the password open?"
         opening = "The password is" if state.room == state.told else "The sign says"
         return self.with_scenery(f"{opening} {state.words[state.room]}.", state.room)
 

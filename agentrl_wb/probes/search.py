@@ -15,10 +15,11 @@ from .solving import Outcome
 
 # %% ../../nbs/probes/14_search.ipynb #21aa3da5
 class Looking(NamedTuple):
-    """`exit` is known once the note is found."""
+    """`exit` is known once the note is found. `in_vain` says that a box was empty."""
 
     sign: str
     exit: str = ""
+    in_vain: bool = False
     room: int = 0
 
 # %% ../../nbs/probes/14_search.ipynb #952ec9b0
@@ -26,26 +27,30 @@ class Search(Maze):
     name = "search"
     hard_because = "information costs, and must be used"
     expected_to_help = "information gain, evidence rewards"
-    agent_sees = "the sign, and the note once it is found"
+    agent_sees = "the sign, and then what the box held"
     instructions = (
         "One door is the exit: north, south, east or west. One box holds a note: red, blue, green or gold. "
         "A hidden rule decides the box for each sign. Name a box to look inside, which costs a little, or take a door."
     )
     pocket_signs = 4
+    tasks_per_step = 8
+    group_size = 4
     pocket_budget = 6_000
-    pocket_lr = 3e-3
+    pocket_lr = 1.5e-3
     cost = 0.1
 
     def __init__(self, seed: int = 0, size: str = "pocket") -> None:
         super().__init__(seed, size)
-        self.max_turns = 4
+        self.max_turns = self.rooms + 1
 
     def start(self, task: Task) -> Looking:
-        return Looking(*self.signs_of(task, 1))
+        (sign,) = self.signs_of(task, 1)
+        return Looking(sign)
 
     def show(self, state: Looking) -> str:
-        note = f"Hint: choose {state.exit}.\n\n" if state.exit else ""
-        return f"{note}{super().show(state)}"
+        if state.exit:
+            return f"You find the note.\nHint: choose {state.exit}."
+        return "The box is empty." if state.in_vain else str(super().show(state))
 
     def choices(self, state: Looking) -> Sequence[str]:
         return (*COLOURS, *DOORS)
@@ -54,13 +59,13 @@ class Search(Maze):
         return state.exit or COLOURS[DOORS.index(self.rule[state.sign])]
 
     def situation(self, state: Looking) -> str:
-        return f"{state.sign}, exit {state.exit or 'unknown'}"
+        return f"{state.sign}, {state.exit or ('empty box' if state.in_vain else 'start')}"
 
     def outcomes(self, state: Looking, action: str) -> Mapping[Outcome, float]:
         if action in COLOURS and action == self.best(state):
             return {Outcome(Looking(state.sign, door), -self.cost): 1 / len(DOORS) for door in DOORS}
         if action in COLOURS:
-            return {Outcome(state, -self.cost): 1.0}
+            return {Outcome(state._replace(in_vain=True), -self.cost): 1.0}
         out = Outcome(None, reward=1.0, success=True, last_words="You reach the exit.")
         shut = Outcome(None, success=False, last_words="The door stays shut.")
         if state.exit:

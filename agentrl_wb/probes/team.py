@@ -6,6 +6,7 @@
 __all__ = ['Relay', 'Team']
 
 # %% ../../nbs/probes/12_team.ipynb #cec8388f
+import random
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from ..agents.layers import Window
 from ..agents.seats import Seats
 from ..core.records import Message, Task
 from ..core.sampler import Ask
+from ..core.util.seeds import derive_seed
 from .maze import COLOURS, DOORS, Maze, Place
 from .solving import Outcome
 
@@ -32,15 +34,18 @@ class Team(Maze):
     agent_sees = "the present room, apart for each role"
     instructions = (
         "The scout sees a sign and says red, blue, green or gold. The walker hears only that word, and takes a door: "
-        "north, south, east or west. A hidden rule decides the door for each sign."
+        "north, south, east or west. A hidden rule decides the word for each sign, and the door for each word."
     )
-    pocket_signs = 4
-    pocket_rooms = 1
+    pocket_signs = 8
+    pocket_rooms = 2
+    tasks_per_step = 6
+    group_size = 4
     pocket_budget = 8_000
-    pocket_lr = 3e-3
+    pocket_lr = 2e-3
 
     def __init__(self, seed: int = 0, size: str = "pocket") -> None:
         super().__init__(seed, size)
+        self.colours = random.Random(derive_seed(seed, "colours")).sample(COLOURS, len(DOORS))  # of the doors
         self.max_turns = 2 * self.rooms
 
     def default_agent(self) -> Agent:
@@ -64,8 +69,8 @@ class Team(Maze):
 
     def best(self, state: Relay) -> str:
         if state.word:
-            return DOORS[COLOURS.index(state.word)]
-        return COLOURS[DOORS.index(self.rule[state.place.sign])]
+            return DOORS[self.colours.index(state.word)]
+        return self.colours[DOORS.index(self.rule[state.place.sign])]
 
     def situation(self, state: Relay) -> str:
         return f"room {state.place.room + 1}, {state.word or state.place.sign}"
@@ -74,7 +79,7 @@ class Team(Maze):
         place = state.place
         if not state.word:
             return {Outcome(Relay(place, action)): 1.0}
-        right = action == self.rule[place.sign]
+        right = state.word == self.best(Relay(place)) and action == self.best(state)
         after = place.next(right)
         if place.is_last:
             return {Outcome(None, right / self.rooms, success=not after.lost, last_words="The walk ends."): 1.0}

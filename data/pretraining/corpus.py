@@ -18,11 +18,15 @@ def is_held_out(first: str, second: str) -> bool:
 
 @dataclass
 class Message:
-    """If the prompt does not decide a reply, it is `undecided`, and is trained towards even odds."""
+    """If the prompt does not decide a reply, it is `undecided`, and is trained towards even odds.
+
+    Such a reply may still have a `topic`: the word of the prompt that a later lesson could depend on.
+    """
 
     role: str
     content: str
     undecided: bool = False
+    topic: str = ""
 
 
 class Writer:
@@ -183,3 +187,41 @@ class Writer:
     @staticmethod
     def joined(parts: list[str], gap: str) -> str:
         return gap.join(part for part in parts if part)
+
+
+class TopicWriter(Writer):
+    """Also writes undecided replies that have a topic."""
+
+    def conversation(self) -> list[Message]:
+        if self.rng.random() < 0.55:
+            return super().conversation()
+        opening = [Message("system", self.idle(self.rng.randint(1, 6)))] if self.rng.random() < 0.7 else []
+        return opening + (self.password() if self.rng.random() < 0.35 else self.sayings())
+
+    def sayings(self) -> list[Message]:
+        """The topic is what a sign or somebody says."""
+        messages = []
+        for _ in range(self.rng.randint(1, 3)):
+            topic = self.word(ANIMALS if self.rng.random() < 0.7 else CONTENT)
+            speaker = "sign" if self.rng.random() < 0.7 else self.rng.choice(["scout", "guard", "note"])
+            before = self.rng.choice(["", "", "", self.idle(1), f"The {self.word(COMMON)} is {self.word(QUALITIES)}."])
+            after = self.rng.choice(
+                ["", "", "", self.idle(1), f"It is {self.word(QUALITIES)}, {self.word(QUALITIES)}."]
+            )
+            messages += self.exchange(f"{before} The {speaker} says {topic}. {after}", None)
+            messages[-1].topic = topic
+        return messages
+
+    def password(self) -> list[Message]:
+        """The topic is a password that was told earlier, among signs."""
+        topic = self.word(ANIMALS)
+        rooms = [f"The sign says {self.word(ANIMALS)}." for _ in range(self.rng.randint(0, 3))]
+        is_told = self.rng.random() < 0.85
+        if is_told:
+            rooms.insert(self.rng.randint(0, len(rooms)), f"The password is {topic}.")
+        messages = []
+        while rooms and self.rng.random() < 0.8:
+            messages += [Message("user", rooms.pop()), Message("assistant", self.word(ACTIONS), undecided=True)]
+        messages += self.exchange(" ".join([*rooms, "Which door does the password open?"]), None)
+        messages[-1].topic = topic if is_told else ""
+        return messages

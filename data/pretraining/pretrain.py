@@ -3,18 +3,20 @@
 import argparse
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import transformers
-from corpus import Message, Writer
+from corpus import Message, TopicWriter, Writer
 from tokenizers import Encoding, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from torch.nn.functional import cross_entropy, normalize
 from torch.nn.utils.rnn import pad_sequence
 from words import COMMON, CONTENT, OPENERS
 
+Model = transformers.LlamaForCausalLM
 SEED = 0
 BATCH = 32  # conversations
 END = "<|end|>"
@@ -52,7 +54,7 @@ def train_tokenizer() -> Tokenizer:
     return tokenizer
 
 
-def new_model(tokenizer: Tokenizer) -> transformers.LlamaForCausalLM:
+def new_model(tokenizer: Tokenizer) -> Model:
     config = transformers.LlamaConfig(
         vocab_size=tokenizer.get_vocab_size(),
         hidden_size=64,
@@ -67,7 +69,7 @@ def new_model(tokenizer: Tokenizer) -> transformers.LlamaForCausalLM:
         eos_token_id=tokenizer.token_to_id(END),
         pad_token_id=None,
     )
-    return transformers.LlamaForCausalLM(config)
+    return Model(config)
 
 
 @dataclass
@@ -75,11 +77,13 @@ class Example:
     """`targets` holds what should follow each of `ids`; only replies are trained.
 
     `subjects` holds, at the value of a fact and at the start of a reply, the token that the fact or question is about.
+    `topics` holds the topic of an undecided reply, at its start.
     """
 
     ids: list[int]
     targets: list[int]
     subjects: list[int]
+    topics: list[int]
 
 
 def subjects_of(text: str, encoding: Encoding) -> tuple[list[int], int]:
@@ -96,12 +100,14 @@ def subjects_of(text: str, encoding: Encoding) -> tuple[list[int], int]:
 
 
 def encode(tokenizer: Tokenizer, messages: list[Message]) -> Example:
-    example = Example([], [], [])
+    example = Example([], [], [], [])
     asked = IGNORED
     for message in messages:
         encoding = tokenizer.encode(message.content)
         content = encoding.ids
         example.ids += [tokenizer.token_to_id(f"<|{message.role}|>"), *content]
+        topic = tokenizer.encode(message.topic).ids[-1] if message.topic else IGNORED
+        example.topics += [topic] + [IGNORED] * len(content)
         if message.role != "assistant":
             subjects, asked = subjects_of(message.content, encoding)
             example.subjects += [IGNORED, *subjects]
@@ -112,6 +118,7 @@ def encode(tokenizer: Tokenizer, messages: list[Message]) -> Example:
         example.ids.append(end)
         example.targets += [ANY_WORD] + [ANY_WORD_OR_END] * len(content) if message.undecided else [*content, end]
         example.targets.append(IGNORED)
+        example.topics.append(IGNORED)
     return example
 
 
@@ -121,6 +128,7 @@ class Batch(NamedTuple):
     ids: torch.Tensor
     targets: torch.Tensor
     subjects: torch.Tensor
+    topics: torch.Tensor
 
 
 def padded(rows: list[list[int]], value: int) -> torch.Tensor:
@@ -138,6 +146,7 @@ def batches(tokenizer: Tokenizer, writer: Writer) -> Iterator[Batch]:
                 ids=padded([example.ids for example in chosen], 0),
                 targets=padded([example.targets for example in chosen], IGNORED),
                 subjects=padded([example.subjects for example in chosen], IGNORED),
+                topics=padded([example.topics for example in chosen], IGNORED),
             )
 
 
@@ -160,66 +169,97 @@ def reply_loss(logits: torch.Tensor, targets: torch.Tensor, odds: dict[int, torc
     return torch.nn.functional.kl_div(logits.log_softmax(-1), wanted, reduction="batchmean")
 
 
-def losses_of(
-    model: transformers.LlamaForCausalLM, reader: torch.nn.Module, batch: Batch, odds: dict[int, torch.Tensor]
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The loss on replies, and that of a linear `reader` which finds the subjects in the first block's output.
+class SubjectLoss(torch.nn.Module):
+    """A linear reader must find the subjects in the output of the first block.
 
-    With the first loss alone, the model learns to name some place of the prompt, and stays at chance among them. The
-    second loss ties each place to its thing, so that a later block can match the two. The reader is not shipped.
+    With the loss on replies alone, the model learns to name some place of the prompt, and stays at chance among them.
+    This loss ties each place to its thing, so that a later block can match the two.
     """
-    output = model.model(input_ids=batch.ids, use_cache=False, output_hidden_states=True)
-    in_reply = batch.targets != IGNORED
-    on_replies = reply_loss(model.lm_head(output.last_hidden_state[in_reply]), batch.targets[in_reply], odds)
-    has_subject = batch.subjects != IGNORED
-    guesses = model.lm_head(reader(output.hidden_states[1][has_subject]))
-    on_subjects = torch.nn.functional.cross_entropy(guesses, batch.subjects[has_subject], reduction="sum")
-    return on_replies, on_subjects / max(len(guesses), 1)
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.reader = torch.nn.Sequential(torch.nn.RMSNorm(width), torch.nn.Linear(width, width))
+
+    def forward(self, model: Model, hidden: Sequence[torch.Tensor], batch: Batch) -> torch.Tensor:
+        has_subject = batch.subjects != IGNORED
+        guesses = model.lm_head(self.reader(hidden[1][has_subject]))
+        return cross_entropy(guesses, batch.subjects[has_subject], reduction="sum") / max(len(guesses), 1)
 
 
-def pretrain(tokenizer: Tokenizer, steps: int) -> transformers.LlamaForCausalLM:
-    torch.manual_seed(SEED)
-    model = new_model(tokenizer)
-    width = model.config.hidden_size
-    reader = torch.nn.Sequential(torch.nn.RMSNorm(width), torch.nn.Linear(width, width))
+class TopicLoss(torch.nn.Module):
+    """The input of the last block must point in a direction of its own for each topic.
+
+    Trained towards even odds alone, the model gives all undecided prompts nearly the same hidden state. An adapter then
+    needs many steps to tell two signs apart, and how many depends on luck.
+    """
+
+    def __init__(self, words: int, width: int) -> None:
+        super().__init__()
+        self.directions = torch.nn.Parameter(0.02 * torch.randn(words, width))
+
+    def forward(self, model: Model, hidden: Sequence[torch.Tensor], batch: Batch) -> torch.Tensor:
+        has_topic = batch.topics != IGNORED
+        cosines = normalize(hidden[2][has_topic]) @ normalize(self.directions).T
+        return cross_entropy(10 * cosines, batch.topics[has_topic], reduction="sum") / max(len(cosines), 1)
+
+
+def train(model: Model, tokenizer: Tokenizer, writer: Writer, aid: torch.nn.Module, levels: list[float]) -> None:
+    """Take a step for each of the writer's `levels`. `aid` is a second loss, whose parameters are not shipped."""
     matrices = [parameter for parameter in model.model.layers.parameters() if parameter.ndim == 2]
     others = [parameter for parameter in model.parameters() if all(parameter is not matrix for matrix in matrices)]
     optimizers = [
         torch.optim.Muon(matrices, lr=0.01, weight_decay=0.02),
-        torch.optim.AdamW([*others, *reader.parameters()], lr=0.004, betas=(0.9, 0.98), weight_decay=0.0),
+        torch.optim.AdamW([*others, *aid.parameters()], lr=0.004, betas=(0.9, 0.98), weight_decay=0.0),
     ]
 
     def rate(step: int) -> float:
-        return min((step + 1) / 50, 1.0, 2 * (1 - step / steps))
+        return min((step + 1) / 50, 1.0, 2 * (1 - step / len(levels)))
 
     schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, rate) for optimizer in optimizers]
-    writer = Writer(SEED)
     stream = batches(tokenizer, writer)
     odds = even_odds(tokenizer)
-    losses = []
-    for step in range(steps):
-        writer.level = min(1.0, max(0.0, 3 * step / steps - 0.5))
-        loss, on_subjects = losses_of(model, reader, next(stream), odds)
-        (loss + 0.5 * on_subjects).backward()
+    for step, level in enumerate(levels, 1):
+        writer.level = level
+        batch = next(stream)
+        output = model.model(input_ids=batch.ids, use_cache=False, output_hidden_states=True)
+        in_reply = batch.targets != IGNORED
+        on_replies = reply_loss(model.lm_head(output.last_hidden_state[in_reply]), batch.targets[in_reply], odds)
+        on_aid = aid(model, output.hidden_states, batch)
+        (on_replies + 0.5 * on_aid).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimizer, schedule in zip(optimizers, schedules, strict=True):
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-        losses.append(loss.item())
-        if (step + 1) % 100 == 0:
-            print(f"step {step + 1}: loss {sum(losses[-100:]) / 100:.3f}, {time.process_time():.0f} s", flush=True)
+        if step % 100 == 0:
+            losses = f"{on_replies.item():.3f} on replies, {on_aid.item():.3f} on the aid"
+            print(f"step {step}: {losses}, {time.process_time():.0f} s", flush=True)
+
+
+def learn_to_read(tokenizer: Tokenizer, steps: int = 6000) -> Model:
+    """The first stage. Its conversations grow harder from a sixth of the way to half of it."""
+    torch.manual_seed(SEED)
+    model = new_model(tokenizer)
+    levels = [min(1.0, max(0.0, 3 * step / steps - 0.5)) for step in range(steps)]
+    train(model, tokenizer, Writer(SEED), SubjectLoss(model.config.hidden_size), levels)
     return model
+
+
+def learn_topics(model: Model, tokenizer: Tokenizer, steps: int = 1200) -> None:
+    """The second stage."""
+    torch.manual_seed(SEED + 1)
+    aid = TopicLoss(model.config.vocab_size, model.config.hidden_size)
+    train(model, tokenizer, TopicWriter(SEED + 1), aid, [1.0] * steps)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=6000)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     tokenizer = train_tokenizer()
-    model = pretrain(tokenizer, arguments.steps)
+    model = learn_to_read(tokenizer)
+    learn_topics(model, tokenizer)
     model.save_pretrained(arguments.folder)
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=END, pad_token=END)
     wrapped.chat_template = TEMPLATE
