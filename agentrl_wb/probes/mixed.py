@@ -17,12 +17,12 @@ class Mixed(Needle):
     name = "mixed"
     hard_because = "most tasks are too easy or too hard to teach"
     expected_to_help = "curricula, dynamic sampling, variance filters"
-    pocket_signs = 8
+    pocket_signs = 4
     pocket_rooms = 6
     tasks_per_step = 12
     group_size = 4
-    pocket_budget = 15_000
-    pocket_lr = 2e-3
+    pocket_budget = 12_000
+    pocket_lr = 1.5e-3
 
     def tasks(self, split: str) -> Sequence[Task]:
         tasks = super().tasks(split)[: 4 * self.rooms * len(self.rule)]

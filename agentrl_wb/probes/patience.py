@@ -19,7 +19,7 @@ class Patience(Maze):
     instructions = "You can leave now, or stay and walk to the exit. Both pay, and the rooms are safe."
     pocket_rooms = 13
     pocket_budget = 8_000
-    pocket_lr = 4e-3
+    pocket_lr = 8e-3
 
     def choices(self, state: Place) -> Sequence[str]:
         return ("leave", "stay") if state.room == 0 else ("walk",)

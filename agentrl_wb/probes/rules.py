@@ -34,7 +34,7 @@ class Rules(Maze):
     tasks_per_step = 8
     group_size = 4
     pocket_budget = 4_000
-    pocket_lr = 2e-3
+    pocket_lr = 3e-3
 
     def __init__(self, seed: int = 0, size: str = "pocket") -> None:
         super().__init__(seed, size)
