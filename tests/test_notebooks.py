@@ -37,6 +37,7 @@ def shortened(source):
     source = re.sub(r"\b(until=|STEPS = )\d+", r"\g<1>2", source)
     source = re.sub(r'(eval_every=|"eval_every": )\d+', r"\g<1>2", source)
     source = re.sub(r"((?:wb\.evaluate\(.*?|eval_)tasks=)(32|50|64|100|200)\b", r"\g<1>8", source)
+    source = re.sub(r"(wb\.prove\(\w+, )", r"\1seeds=1, budget=300, processes=1, ", source)
     return source.replace("seeds=[0, 1, 2]", "seeds=[0]")
 
 
@@ -67,7 +68,9 @@ def test_a_title_cell_holds_no_text_that_the_site_would_drop():
     assert titles and [name for name, text in titles.items() if not re.fullmatch(r"# .+\n\n> .+", text)] == []
 
 
-@pytest.mark.parametrize(("mark", "limit"), [("(wb.Env):", 25), ("@wb.turn_reward", 5), ("@wb.estimator", 15)])
+@pytest.mark.parametrize(
+    ("mark", "limit"), [("(wb.Env):", 25), ("@wb.turn_reward", 5), ("@wb.estimator", 15), ("def vine(", 20)]
+)
 def test_a_new_part_fits_one_short_tutorial_cell(mark, limit):
     cells = [cell for path in TUTORIALS for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     alone = [cell.source for cell in cells if mark in cell.source.partition("\n")[0]]
