@@ -69,7 +69,7 @@ def test_arms_with_other_group_sizes_are_compared_at_equal_tokens(compare, caplo
     study = compare({"small": {}, "large": {"group_size": 16}}, seeds=[0])
     assert "from 4 to 16 episodes" in caplog.text
     spent = study.metrics.groupby("arm")["tokens"].sum()
-    assert study.summary()["tokens"].tolist() == [spent.min()] * 2
+    assert study.summary(x="tokens")["tokens"].tolist() == [spent.min()] * 2
 
 
 @pytest.mark.parametrize(

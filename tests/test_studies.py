@@ -105,7 +105,7 @@ def test_unequal_budgets_are_compared_at_equal_tokens(tmp_path, caplog, costlier
     costly = write_run(tmp_path / "costly", 0, [0, 0.2, 0.4, 0.6, 0.8, 0.9, 1.0], tokens=40, **costlier)
     study = wb.Study.of({"plain": plain, "costly": costly})
 
-    assert study.summary()[["step", "tokens", "mean"]].to_numpy() == pytest.approx(
+    assert study.summary(x="tokens")[["step", "tokens", "mean"]].to_numpy() == pytest.approx(
         np.array([[6, 60, 0.6], [1.5, 60, 0.3]])
     )
     assert "compared at equal tokens" in caplog.text
@@ -113,12 +113,20 @@ def test_unequal_budgets_are_compared_at_equal_tokens(tmp_path, caplog, costlier
         [-0.3, 60]
     )
     assert "at 60 tokens" in study.table() and "compared at equal tokens" in study.table(format="latex")
-    (axes,) = study.plot().axes
+    (axes,) = study.plot(x="tokens").axes
     assert axes.get_xlabel().startswith("tokens") and axes.lines[-1].get_xdata() == [60, 60]
 
     assert study.test("eval/success", "costly", "plain", x="step")["gain"][0] == pytest.approx(0.4)
     assert "favours the costlier" in study.table(x="step")
-    assert "unequal budgets" in study.plot(x="step").get_suptitle()
+    assert "unequal budgets" in study.plot().get_suptitle()
+
+
+def test_a_summary_stays_at_equal_steps_and_warns_of_unequal_budgets(tmp_path, caplog):
+    plain = write_run(tmp_path / "plain", 0, [None, 0.1], episodes=4, tokens=10)
+    costly = write_run(tmp_path / "costly", 0, [None, 0.2], episodes=16, tokens=40)
+    summary = wb.Study.of({"plain": plain, "costly": costly}).summary()
+    assert summary[["step", "mean"]].to_numpy().tolist() == [[1, 0.1], [1, 0.2]]
+    assert 'Pass x="tokens"' in caplog.text
 
 
 def test_longer_replies_are_no_other_budget_and_no_run_is_read_before_its_first_value(tmp_path, caplog):

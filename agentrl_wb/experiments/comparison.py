@@ -95,7 +95,7 @@ def _warn_before_training(arms: list[Arm], until: int) -> None:
     sizes = sorted({setting(arm, "tasks_per_step") * setting(arm, "group_size") for arm in arms})
     if len(sizes) > 1:
         log.warning(
-            "The arms play from %d to %d episodes in a step, so the study will compare them at equal tokens. "
+            "The arms play from %d to %d episodes in a step, so compare them at equal tokens, with x='tokens'. "
             "Choose eval_every so that the costliest arm is evaluated several times within the cheapest arm's budget.",
             sizes[0],
             sizes[-1],

@@ -115,7 +115,8 @@ class Study:
     """The comparison in the folder `dir`, finished or not.
 
     `summary`, `test`, `table` and `plot` compare runs on the axis `x`: "step", generated "tokens" or "time".
-    By default that is "step", or "tokens" if the arms spend unequal budgets in a step.
+    By default that is "step". If the arms spend unequal budgets in a step, `test` and `table` take "tokens" instead,
+    and `summary` and `plot` say that steps are no fair measure.
     """
 
     def __init__(self, dir: PathLike) -> None:
@@ -151,7 +152,7 @@ class Study:
             return pd.DataFrame(columns=[*self._label_names(), "seed", "step"])
         return pd.concat(tables, ignore_index=True)
 
-    def summary(self, metric: str = "eval/success", x: str | None = None) -> pd.DataFrame:
+    def summary(self, metric: str = "eval/success", x: str = "step") -> pd.DataFrame:
         """For each arm, `metric` at the last `x` that all have reached: its mean over seeds, interval and range."""
         import pandas as pd
 
@@ -163,7 +164,7 @@ class Study:
     def test(self, metric: str, arm: str, baseline: str, x: str | None = None) -> pd.DataFrame:
         """The gain of `arm` over `baseline` in `metric`, paired by seed, with its 95% interval and p-value.
 
-        There is a row for each environment and grid point, read where `summary` reads it.
+        There is a row for each environment and grid point, read at the last `x` that all of its runs have reached.
         """
         import pandas as pd
 
@@ -188,10 +189,10 @@ class Study:
         return table
 
     def table(self, metric: str = "eval/success", format: str = "markdown", x: str | None = None) -> str:
-        """The means and intervals of `summary` as "latex" or "markdown", with a column for each environment."""
+        """Each mean over seeds and its interval as "latex" or "markdown", with a column for each environment."""
         return table_text(self._results(metric, x), format)
 
-    def plot(self, metric: str = "eval/success", x: str | None = None) -> Figure:
+    def plot(self, metric: str = "eval/success", x: str = "step") -> Figure:
         """`metric` against `x`, in a panel for each environment: each seed, their mean, and its 95% interval."""
         from agentrl_wb.views.bands import Panel, bands
 
@@ -223,7 +224,8 @@ class Study:
     def _results(self, metric: str, x: str | None) -> Results:
         results = Results(self._frames(), metric, x)
         if results.unequal:
-            log.warning("%s", results.budget_note())
+            advice = ' Pass x="tokens" to compare them at equal spending.' if results.x == "step" else ""
+            log.warning("%s%s", results.budget_note(), advice)
         return results
 
     def __repr__(self) -> str:
