@@ -108,12 +108,27 @@ def test_a_broken_estimator_loses_and_a_copy_is_the_same(prove):
     assert (table["verdict"]["copy"], table["gain"]["copy"]) == ("same", 0)
 
 
+def test_a_budget_that_pays_for_no_step_gives_no_verdict(prove):
+    row = by_arm(prove({"upside down": {"credit": Signed(-1.0)}}, seeds=3, budget=5)).loc["upside down"]
+    assert row["verdict"] == "unsure" and "Raise budget" in row["note"]
+
+
+def test_an_agent_that_drops_the_probes_window_is_pointed_out(prove):
+    arms = {
+        "bare": {"agent": wb.agents.Layer()},
+        "on top": lambda probe: {"agent": probe.default_agent() | wb.agents.Layer()},
+    }
+    notes = by_arm(prove(arms, probes=["rules"], budget=10))["note"]
+    assert "may see more" in notes["bare"] and "may see more" not in notes["on top"]
+
+
 def test_an_arm_that_cannot_be_tested_gets_the_reason(prove):
     def picky(env):
         raise wb.UsageError("This method needs tools.")
 
     arms = {
         "idle": {"transforms": [lambda rollouts: rollouts]},
+        "silent role": {"roles": ["critic"]},
         "picky": picky,
         "refused": {"minibatches": 5},
         "unsuited": {"credit": wb.credit.PathRouter()},
@@ -125,6 +140,7 @@ def test_an_arm_that_cannot_be_tested_gets_the_reason(prove):
     }
     table = by_arm(prove(arms))
     reasons = {"idle": "None of its parts", "picky": "needs tools", "refused": "minibatch", "unsuited": "info['f1']"}
+    reasons["silent role"] = "None of its parts"
     for arm, reason in reasons.items():
         assert table["verdict"][arm] == "not applicable" and reason in table["note"][arm]
     errors = {"crash": "ZeroDivision", "exit": "SystemExit", "malformed": "UsageError", "nan": "UsageError"}

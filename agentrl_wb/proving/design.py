@@ -87,4 +87,4 @@ class Design:
         key = trial_key(self.policy, trial, ground.version)
         if not self.is_pocket:
             trial = replace(trial, folder=self.runs / key)
-        return Job(key, name, trial, notes_on(arm, own, variant))
+        return Job(key, name, trial, notes_on(arm, own, env, variant))

@@ -10,12 +10,15 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+from ..agents.layers import within_layers
 from ..core.env import Env
 from ..core.util.errors import UsageError, check_name
 from ..credit import make as make_estimator
 from ..losses.objectives import Clipped
+from ..probes.probe import Probe
 from .grounds import Ground
 from ..run_folder.fingerprint import Describer
+from ..run_folder.rebuilding import alike
 from ..train.trainer import Trainer
 
 Keywords: TypeAlias = dict[str, Any]
@@ -96,7 +99,13 @@ def layered(ground: Ground, is_pocket: bool, *layers: Keywords) -> Keywords:
     return keywords
 
 # %% ../../nbs/proving/06_keywords.ipynb #10ee4a66
-_WORTH_A_NOTE = {"agent": "the agent", "losses": "the losses", "lr": "the learning rate", "sampling": "the sampling"}
+_WORTH_A_NOTE = {
+    "agent": "the agent",
+    "losses": "the losses",
+    "lr": "the learning rate",
+    "sampling": "the sampling",
+    "tasks": "the training tasks",
+}
 
 
 def _uses_secrets(arm: Arm, own: Keywords) -> bool:
@@ -108,14 +117,26 @@ def _uses_secrets(arm: Arm, own: Keywords) -> bool:
     return any(getattr(part, "uses_secrets", False) for part in [*parts, *describer.met])
 
 
-def notes_on(arm: Arm, own: Keywords, variant: Env | None) -> list[str]:
-    """What a reader should know about an `arm` that gave the keywords `own`, and perhaps a `variant` of the probe."""
+def _drops_the_agent_of(probe: Probe, own: Keywords) -> bool:
+    agent = own.get("agent")
+    if agent is None:
+        return False
+    return not any(alike(part, probe.default_agent()) for part in [agent, *within_layers(agent)])
+
+
+def notes_on(arm: Arm, own: Keywords, env: Env, variant: Env | None) -> list[str]:
+    """What a reader should know of an `arm` that gave the keywords `own` for `env`, and perhaps a `variant` of it."""
     notes = []
     if _uses_secrets(arm, own):
         notes.append("Uses the environment's secrets.")
     replaced = [words for name, words in _WORTH_A_NOTE.items() if name in own]
     if replaced:
         notes.append(f"Replaces {' and '.join(replaced)}.")
+    if isinstance(env, Probe) and _drops_the_agent_of(env, own):
+        notes.append(
+            f"The probe's agent sees {env.agent_sees}, and this one may see more or less, which alone can change the "
+            "score. To add a layer to the probe's, write lambda probe: {'agent': probe.default_agent() | layer}."
+        )
     if variant is not None:
         notes.append("Trains and is scored on a variant of the probe.")
     return notes

@@ -38,6 +38,10 @@ class Outcome:
     def is_whole(self) -> bool:
         return len(self.done()) == len(self.seeds)
 
+    def steps_paid_for(self) -> list[int]:
+        """For each finished seed, the number of its steps that fit into the budget."""
+        return [sum(0 < spent <= self.column.budget for spent in result.spent) for result in self.done().values()]
+
     def score(self, seed: int) -> float:
         return self._scaled(mean_value(self.results[seed], self.column.budget), seed)
 
@@ -103,6 +107,8 @@ def untested(arm: Outcome, baseline: Outcome) -> tuple[str, str] | None:
         return "unsure", f"Only {paired} of {len(arm.seeds)} seeds have finished. Call wb.prove again."
     if _never_acted(arm, baseline):
         return REFUSED, "None of its parts acted: every seed ended with the baseline's weights and curve."
+    if not any(baseline.steps_paid_for()):
+        return "unsure", "The budget ends before the baseline's first step, so it never trained. Raise budget=."
     return None
 
 # %% ../../nbs/proving/03_outcomes.ipynb #6e5d18a3
@@ -117,7 +123,7 @@ def _advice(verdict: Verdict, seeds: int) -> str:
 
 
 def _few_steps(arm: Outcome) -> str:
-    counts = [sum(0 < spent <= arm.column.budget for spent in result.spent) for result in arm.done().values()]
+    counts = arm.steps_paid_for()
     if counts and min(counts) < FEWEST_STEPS:
         return f"Only {min(counts)} of its steps fit into the budget."
     return ""

@@ -74,7 +74,9 @@ def _held_out_value(trainer: Trainer, trial: Trial, step: int, evaluation: int) 
 
 
 def _weights_hash(trainer: Trainer) -> str:
-    policies = [trainer.policy, *trainer._learners.role_policies.values()]
+    """A role that was never updated is left out, so that an arm whose roles never spoke has the baseline's hash."""
+    roles = trainer._learners.by_role.values()
+    policies = [trainer.policy, *(role.policy for role in roles if role.optimizer.state)]
     return " ".join(policy.version for policy in policies)
 
 # %% ../../nbs/proving/07_trial.ipynb #a4a460c2
