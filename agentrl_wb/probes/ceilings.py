@@ -7,8 +7,10 @@ __all__ = ['CEILINGS', 'with_expert_episode', 'ByTrueSuccess', 'Ceiling', 'ceili
 
 # %% ../../nbs/probes/15_ceilings.ipynb #5bcacb1a
 import random
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 from ..core.context import current
@@ -40,11 +42,14 @@ def with_expert_episode(rollouts: Rollouts) -> Rollouts:
 
 # %% ../../nbs/probes/15_ceilings.ipynb #51f826ee
 class ByTrueSuccess(Curriculum):
-    """Draws each task in proportion to the exact variance of its success."""
+    """Draws each length of chain in proportion to the exact variance of its success."""
 
     def propose(self, tasks: Sequence[Task], count: int, step: int, seed: int) -> Sequence[Task]:
         run = current()
-        rates = run.env.values(run.policy, tasks, run.sampling)
+        by_length = defaultdict(list)
+        for task, value in zip(tasks, run.env.values(run.policy, tasks, run.sampling), strict=True):
+            by_length[run.env.turns(task)].append(value)
+        rates = [fmean(by_length[run.env.turns(task)]) for task in tasks]
         weights = [rate * (1 - rate) + 1e-6 for rate in rates]
         return random.Random(run.seed).choices(tasks, weights, k=count)
 

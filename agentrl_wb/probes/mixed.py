@@ -21,8 +21,8 @@ class Mixed(Needle):
     pocket_rooms = 6
     tasks_per_step = 12
     group_size = 4
-    pocket_budget = 12_000
-    pocket_lr = 1.5e-3
+    pocket_budget = 9_000
+    pocket_lr = 3.5e-3
 
     def tasks(self, split: str) -> Sequence[Task]:
         tasks = super().tasks(split)[: 4 * self.rooms * len(self.rule)]

@@ -17,12 +17,12 @@ class Noise(Maze):
     hard_because = "other turns' rewards drown each turn's own"
     expected_to_help = "per-turn baselines, short horizons"
     instructions = f"{MAZE} Each correct door pays, and so does luck."
-    pocket_signs = 8
+    pocket_signs = 4
     pocket_rooms = 8
     tasks_per_step = 2
-    pocket_budget = 12_000
-    pocket_lr = 2e-3
-    luck = 0.6
+    pocket_budget = 11_000
+    pocket_lr = 2.5e-3
+    luck = 1.0
 
     def outcomes(self, state: Place, action: str) -> Mapping[Outcome, float]:
         right = action == self.best(state)

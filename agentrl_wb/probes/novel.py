@@ -24,8 +24,8 @@ class Novel(Delay):
     hard_because = "no two observations are equal"
     expected_to_help = "similarity, clusters, learned values"
     pocket_signs = 4
-    pocket_lr = 2e-3
-    pocket_budget = 12_000
+    pocket_lr = 3e-3
+    pocket_budget = 11_000
 
     def reset(self, task: Task) -> Step:
         step = super().reset(task)

@@ -43,8 +43,8 @@ class Recall(Maze):
     pocket_rooms = 3
     tasks_per_step = 8
     group_size = 4
-    pocket_budget = 13_000
-    pocket_lr = 1.5e-3
+    pocket_budget = 16_000
+    pocket_lr = 2.2e-3
     window = 1
 
     def __init__(self, seed: int = 0, size: str = "pocket") -> None:

@@ -41,7 +41,7 @@ class Team(Maze):
     tasks_per_step = 6
     group_size = 4
     pocket_budget = 8_000
-    pocket_lr = 2e-3
+    pocket_lr = 2.8e-3
 
     def __init__(self, seed: int = 0, size: str = "pocket") -> None:
         super().__init__(seed, size)
