@@ -18,10 +18,10 @@ class Mixed(Needle):
     hard_because = "most tasks are too easy or too hard to teach"
     expected_to_help = "curricula, dynamic sampling, variance filters"
     pocket_signs = 4
-    pocket_rooms = 6
-    tasks_per_step = 12
+    pocket_rooms = 8
+    tasks_per_step = 16
     group_size = 4
-    pocket_budget = 9_000
+    pocket_budget = 17_000
     pocket_lr = 3.5e-3
 
     def tasks(self, split: str) -> Sequence[Task]:

@@ -21,8 +21,8 @@ class Noise(Maze):
     pocket_rooms = 8
     tasks_per_step = 2
     pocket_budget = 11_000
-    pocket_lr = 2.5e-3
-    luck = 1.0
+    pocket_lr = 3.5e-3
+    luck = 0.75
 
     def outcomes(self, state: Place, action: str) -> Mapping[Outcome, float]:
         right = action == self.best(state)
