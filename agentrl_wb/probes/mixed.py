@@ -19,10 +19,10 @@ class Mixed(Needle):
     expected_to_help = "curricula, dynamic sampling, variance filters"
     pocket_signs = 4
     pocket_rooms = 8
-    tasks_per_step = 16
-    group_size = 4
-    pocket_budget = 17_000
-    pocket_lr = 3.5e-3
+    tasks_per_step = 4
+    group_size = 8
+    pocket_budget = 14_000
+    pocket_lr = 2.3e-3
 
     def tasks(self, split: str) -> Sequence[Task]:
         tasks = super().tasks(split)[: 4 * self.rooms * len(self.rule)]
