@@ -1,4 +1,4 @@
-"""Does the arm that wins on `delay` also win in BabyAI, with SmolLM2-135M-Instruct? docs/proving.md holds the results."""
+"""Does the arm that wins on `delay` also win in BabyAI, with SmolLM2-135M-Instruct? It resumes."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the pocket model can read, on pairs of words that its corpus never joins. Each figure stands beside a control."""
+"""What the pocket model can read, on pairs of words that its corpus never joins. Each figure has a control."""
 
 import argparse
 import random

@@ -235,7 +235,7 @@ NEW_FIELDS = {
     "models/policy.py": ("        load_in_4bit: bool = False,", "\n        added: int = 0,"),
     "models/policy.py ": ('"packing": policy.packing', ', "added": 0'),
     "train/trainer.py": ("        eval_every: int = 10,", "\n        lag: int = 0,"),
-    "train/trainer.py ": ('{"policy": given.policy,', ' "lag": lag,'),
+    "train/trainer.py ": ('{"policy": reference,', ' "lag": self._arguments["lag"],'),
 }
 LATER_RELEASE = """
 import sys, pytest, agentrl_wb as wb

@@ -63,11 +63,8 @@ class PrefixWriter:
     def __init__(self) -> None:
         self._earlier: list[list[Any]] = []
 
-    def shorten(self, items: list[Any], twin: int | None = None) -> list[Any]:
-        """`items` as `[source, length, rest]`, in plain data. `twin` is an earlier list that is probably equal."""
-        if twin is not None and _stored_shared_length(items, self._earlier[twin]) == len(items):
-            self._earlier.append(items)
-            return [twin, len(items), []]
+    def shorten(self, items: list[Any]) -> list[Any]:
+        """`items` as `[source, length, rest]`, in plain data."""
         source, length = self._best_source(items)
         self._earlier.append(items)
         return [source, length, to_plain(items[length:])]

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import lru_cache
 from importlib import resources
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -52,14 +51,9 @@ def _plain_fields(record: Any, **already_plain: Any) -> dict[str, Any]:
 def dump_group(group: Group) -> str:
     """`group` as one line of JSON."""
     writers = {name: PrefixWriter() for name in _PROMPT_FIELDS}
-    numbers = count()
-    first_calls: dict[int, int] = {}  # by the hash of their prompt, which an agent with a window often repeats
 
     def dump_call(call: Call) -> dict[str, Any]:
-        number = next(numbers)
-        first = first_calls.setdefault(hash(tuple(call.prompt_ids)), number)
-        twin = first if first < number and len(call.prompt_ids) else None
-        prompt = {name: writer.shorten(getattr(call, name), twin) for name, writer in writers.items()}
+        prompt = {name: writer.shorten(getattr(call, name)) for name, writer in writers.items()}
         return _plain_fields(call, **prompt)
 
     def dump_turn(turn: Turn) -> dict[str, Any]:
