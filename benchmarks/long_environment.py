@@ -10,14 +10,14 @@ from reference_arms import discounted
 import agentrl_wb as wb
 from agentrl_wb.experiments.paired import paired_gain
 
-ARMS = {"grpo": {}, "gigpo": {"credit": "gigpo"}, "discounted": {"credit": discounted}}
+ARMS = {"grpo": {}, "discounted": {"credit": discounted}}
 TEST_TASKS = 100
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", type=Path, default=Path("runs/long-environment"))
-    parser.add_argument("--arms", nargs="+", choices=ARMS, default=["grpo", "gigpo"])
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
     env = wb.envs.BabyAI("GoToObjS6", max_turns=20)
