@@ -186,12 +186,17 @@ def checkpoint_keys(run: wb.Run) -> set[str]:
 
 
 def differences(expected: wb.Run, run: wb.Run) -> list[str]:
-    """The adapter and the metrics in which `run` is not `expected`. `logprob_gap` is a diagnostic, and left out."""
+    """The adapter and the metrics in which `run` is not `expected`. `logprob_gap` is a diagnostic, and left out.
+
+    So is `tokens` where it grew, since the release does not count those of judges, writers and scripts.
+    """
     adapter = "adapter/adapter_model.safetensors"
     found = [] if (expected.dir / adapter).read_bytes() == (run.dir / adapter).read_bytes() else ["adapter"]
     found += [] if checkpoint_keys(expected) == checkpoint_keys(run) else ["checkpoint keys"]
     theirs, ours = expected.metrics, run.metrics
     compared = [column for column in theirs if column != "time" and "logprob_gap" not in column]
+    if "tokens" in theirs and (ours["tokens"].fillna(0) >= theirs["tokens"].fillna(0)).all():
+        compared.remove("tokens")
     return found + [column for column in compared if column not in ours or not theirs[column].equals(ours[column])]
 
 
