@@ -347,7 +347,7 @@ def test_the_command_fails_if_an_arm_does(tmp_path):
     assert failed.exit_code == 1 and "ZeroDivisionError" in failed.output
 
 
-ELSEWHERE = {"probes": ["delay"], "seeds": 2, "budget": 300, "group_size": 4, "progress": False}
+ELSEWHERE = {"probes": ["noise"], "seeds": 2, "budget": 300, "group_size": 4, "progress": False}
 
 
 @pytest.mark.program
