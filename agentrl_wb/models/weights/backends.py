@@ -53,7 +53,7 @@ def pick_device(device: str) -> str:
 
 def pick_dtype(dtype: str, device: str) -> str:
     """The dtype that was asked for; for "auto", bfloat16 where the hardware runs it natively."""
-    check_name("dtype", dtype, ("auto", "float32", "bfloat16"))
+    check_name("dtype", dtype, ("auto", "float32", "bfloat16", "float16"))
     if dtype != "auto":
         return dtype
     if device.startswith("cuda"):
