@@ -105,7 +105,7 @@ def doctor(
     import torch
 
     from agentrl_wb.models.policy import Policy
-    from agentrl_wb.models.selection import TOLERANCE
+    from agentrl_wb.models.start_up import TOLERANCE
     from agentrl_wb.models.weights.backends import choose
 
     placement, sampler = choose(device, dtype, backend, sampler, load_in_4bit)
