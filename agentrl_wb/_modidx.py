@@ -3068,6 +3068,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                     'agentrl_wb/models/fused_cpu/stack.py'),
                                                    'agentrl_wb.models.fused_cpu.stack.is_fused': ( 'models/fused_cpu/stack.html#is_fused',
                                                                                                    'agentrl_wb/models/fused_cpu/stack.py')},
+            'agentrl_wb.models.gpu.devices': { 'agentrl_wb.models.gpu.devices.tries_gpu_paths': ( 'models/gpu/devices.html#tries_gpu_paths',
+                                                                                                  'agentrl_wb/models/gpu/devices.py')},
             'agentrl_wb.models.local.budget': { 'agentrl_wb.models.local.budget.Budget': ( 'models/local/budget.html#budget',
                                                                                            'agentrl_wb/models/local/budget.py'),
                                                 'agentrl_wb.models.local.budget.Budget._halve': ( 'models/local/budget.html#budget._halve',
