@@ -8,13 +8,14 @@ __all__ = ['load_for_engines', 'EngineSupport', 'engine_support', 'select_engine
 # %% ../../nbs/models/02_selection.ipynb #a5f4381b
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.util.errors import UsageError, log
-from .engine import BoundModel, Engine, FusedCpuEngine, LocalEngine, ServedEngine
+from .engine import BoundModel, Engine, FusedCpuEngine, GpuEngine, LocalEngine, ServedEngine
 from .fused_cpu.projections import join_weights
 from .fused_cpu.stack import is_fused
+from .gpu.devices import tries_gpu_paths
 from .local.caches import NoCache, RowCache
 from .local.forward import row_states
 from .local.tree_cache import TreeCache
@@ -54,6 +55,8 @@ class EngineSupport:
     reason: str = ""
     gap: float = 0.0
     fused: bool = False
+    gpu: bool = False
+    gpu_fallbacks: tuple[str, ...] = ()  # for each GPU path that is not used, what takes its place and why
 
 
 def _check_paths(base: Base, want_tree: bool) -> EngineSupport:
@@ -78,16 +81,25 @@ def _check_paths(base: Base, want_tree: bool) -> EngineSupport:
         )
     return EngineSupport(False, RowCache if passes(row_cache_gap) else NoCache, reason)
 
+# %% ../../nbs/models/02_selection.ipynb #fc5daf10
+def _with_gpu_paths(base: Base, support: EngineSupport) -> EngineSupport:
+    fallbacks: list[str] = []
+    return replace(support, fused=False, gpu=True, gpu_fallbacks=tuple(fallbacks))
+
 # %% ../../nbs/models/02_selection.ipynb #0141e729
-_CHECKED: weakref.WeakKeyDictionary[Base, dict[bool, EngineSupport]] = weakref.WeakKeyDictionary()
+_CHECKED: weakref.WeakKeyDictionary[Base, dict[tuple[bool, bool], EngineSupport]] = weakref.WeakKeyDictionary()
 
 
 def engine_support(base: Base, want_tree: bool = True, samples_locally: bool = True) -> EngineSupport:
     """The fastest paths that are right for `base`."""
     results = _CHECKED.setdefault(base, {})
-    if want_tree not in results:
-        results[want_tree] = _check_paths(base, want_tree)
-    support = results[want_tree]
+    want_gpu = want_tree and tries_gpu_paths(base.model.device)
+    if (want_tree, want_gpu) not in results:
+        support = _check_paths(base, want_tree)
+        results[want_tree, want_gpu] = _with_gpu_paths(base, support) if want_gpu else support
+    support = results[want_tree, want_gpu]
+    for fallback in support.gpu_fallbacks:
+        log.warning("%s %s.", base.name, fallback)
     if want_tree and not support.tree:
         log.warning("%s uses plain rows, not the token tree: %s.", base.name, support.reason)
     if samples_locally and support.cache is NoCache:
@@ -100,7 +112,9 @@ def select_engine(
 ) -> Engine:
     """The fastest local engine that `support` allows. With `vllm`, that engine scores and vLLM samples."""
     local: Engine
-    if support.fused:
+    if support.gpu:
+        local = GpuEngine(bound, support.tree, support.cache)
+    elif support.fused:
         local = FusedCpuEngine(bound, support.cache, gradient_checkpointing)
     else:
         local = LocalEngine(bound, support.tree, support.cache)
