@@ -20,6 +20,14 @@ def tiny_model(*args, **settings):
 tiny = cache(tiny_model)
 
 
+@cache
+def offline_tiny(architecture="llama", **settings):
+    """A tiny model that needs no download. Its heads have a width of 16, the least that FlexAttention takes on CUDA."""
+    from agentrl_wb.run_folder.shipped import POCKET
+
+    return tiny_model(architecture, tokenizer_of=POCKET, **{"hidden_size": 64, "head_dim": 16} | settings)
+
+
 class Guess(wb.Env):
     instructions = "Guess my number from 1 to 7."
     max_turns = 3

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..core.util.files import PathLike
 from .weights.loading import hidden_progress
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,18 +27,20 @@ _SETTINGS = {
     "head_dim": 8,
     "sliding_window": 16,
     "bos_token_id": 1,
-    "eos_token_id": 2,
-    "pad_token_id": 2,
 }
 
 # %% ../../nbs/models/04_tiny.ipynb #a052c89e
-def tiny_model(architecture: str = "llama", **settings: Any) -> str:
-    """A temporary folder with a random model of this transformers `model_type`. `settings` go to its config."""
+def tiny_model(architecture: str = "llama", *, tokenizer_of: PathLike = _TOKENIZER, **settings: Any) -> str:
+    """A temporary folder with a random model of this transformers `model_type`. `settings` go to its config.
+
+    It gets the tokenizer and the template of the model `tokenizer_of`.
+    """
     import transformers
 
     defaults = transformers.AutoConfig.for_model(architecture)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(_TOKENIZER)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_of)
     tiny = _SETTINGS | {"vocab_size": len(tokenizer)}
+    tiny |= {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     applicable = {name: value for name, value in tiny.items() if getattr(defaults, name, None) is not None}
     config = transformers.AutoConfig.for_model(architecture, **{"initializer_range": 0.2} | applicable | settings)
     with torch.random.fork_rng(devices=[]):
