@@ -18,11 +18,15 @@ from agentrl_wb.models.local.tree import TokenTree, split_tree
 from agentrl_wb.models.local.tree_cache import TreeCache
 from agentrl_wb.models.weights import adapters
 
-TREE = ["llama", "qwen3", "gemma", "gpt2", "qwen2", "phi3", "granite", "cohere", "opt"]
-ROWS = ["gemma2", "gemma3_text", "mistral", "bloom", "lfm2", "mamba"]
+WINDOWED = ["gemma2", "gemma3_text", "mistral", "gpt_oss", "qwen2_moe"]
+TREE = ["llama", "qwen3", "gemma", "gpt2", "qwen2", "phi3", "granite", "cohere", "opt", *WINDOWED]
+ROWS = ["bloom", "lfm2", "mamba"]
 SETTINGS = {
     "granite": {"logits_scaling": 4.0},
     "gemma2": {"final_logit_softcapping": 2.0},
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "qwen2_moe": {"use_sliding_window": True, "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
     "lfm2": {"full_attn_idxs": [1]},
 }
 
@@ -48,7 +52,7 @@ def test_sampler_trainer_and_model_agree(architecture, caplog):
     assert flat(policy.logprobs(free)) == pytest.approx(flat(own), abs=1e-4)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma", "gpt2", "gemma2"])
 def test_tree_and_rows_give_the_same_samples_and_gradients(architecture):
     tree, rows = perturbed(load(architecture)), perturbed(load(architecture, packing="rows"))
     assert tree.support.tree and not rows.support.tree

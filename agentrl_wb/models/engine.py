@@ -22,7 +22,7 @@ from .fused_cpu.activations import ActivationCache
 from .fused_cpu.cache import fused_passes, sampling_cache
 from .fused_cpu.stack import FusedDecoder, is_fused
 from .local.budget import Budget
-from .local.caches import NoCache
+from .local.caches import NoCache, RowCache
 from .local.forward import mode, tapped
 from .local.generation import Draft, completions, generate
 from .local.scores import Scores, score_calls, stock_passes, token_logprobs
@@ -135,7 +135,7 @@ class LocalEngine(Engine):
             return list(cache.last_states(batch).float().cpu().numpy())
 
         model = self.bound.model
-        cache_type = self.cache_type if self.tree else NoCache
+        cache_type = NoCache if self.cache_type is RowCache else self.cache_type
         session = Session(model, partial(cache_type, model), self.bound.budget)
         with tapped(model, blocks):
             return np.array(session.run(embed_some, prompts), dtype=np.float64)

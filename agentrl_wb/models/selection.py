@@ -19,8 +19,18 @@ from .gpu.devices import tries_gpu_paths
 from .local.caches import NoCache, RowCache
 from .local.forward import row_states
 from .local.tree_cache import TreeCache
+from .local.windows import has_window, unmaskable_layers
 from .served.serving import CheckedVllm
-from .start_up import TOLERANCE, Probe, fused_gap, measured, row_cache_gap, scoring_gap, tree_gap
+from agentrl_wb.models.start_up import (
+    TOLERANCE,
+    Probe,
+    fused_gap,
+    measured,
+    row_cache_gap,
+    scoring_gap,
+    tree_cache_gap,
+    tree_gap,
+)
 from .weights.backends import Placement
 from .weights.loading import Base, load_base
 
@@ -33,22 +43,12 @@ def load_for_engines(name: str, placement: Placement, engine_kwargs: Mapping[str
     return base
 
 # %% ../../nbs/models/02_selection.ipynb #1c0700ff
-def _limited_attention(config: Any, context: int) -> str:
-    """Why this model's attention cannot take a custom mask, or an empty string if it can."""
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    layer_types |= set(getattr(config, "attention_layers", None) or ())
-    limited = layer_types - {"full_attention", "attention", "global"}
-    if limited:
-        return f"it has {' and '.join(sorted(limited))} layers"
-    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-    if not layer_types and window and window < context:
-        return f"its attention has a window of {window} tokens"
-    return ""
-
-# %% ../../nbs/models/02_selection.ipynb #5c1b5aa9
 @dataclass(frozen=True)
 class EngineSupport:
-    """The paths that a model can use. `reason` says why not the tree, and `gap` is the tree's error in nats."""
+    """The paths that a model can use.
+
+    `tree` is for scoring, and `cache` for sampling. `reason` says why not the tree, and `gap` is its error in nats.
+    """
 
     tree: bool
     cache: type[NoCache]
@@ -59,27 +59,46 @@ class EngineSupport:
     gpu_fallbacks: tuple[str, ...] = ()  # for each GPU path that is not used, what takes its place and why
 
 
-def _check_paths(base: Base, want_tree: bool) -> EngineSupport:
-    probe = Probe(base)
-    tolerance = TOLERANCE[base.model.dtype]
-
-    def passes(gap_of: Callable[[Probe], float]) -> bool:
-        return measured(gap_of, probe)[0] <= tolerance
-
-    reason = _limited_attention(base.config, base.context) if want_tree else "rows were asked for"
-    if not reason:
-        gap, error = measured(tree_gap, probe)
-        if gap <= tolerance:
-            return EngineSupport(True, TreeCache, gap=gap, fused=is_fused(probe.model) and passes(fused_gap))
-        reason = f"the tree raised {error}" if error else f"the tree's log-probs are off by {gap:.2g} nats"
-
+def _check_rows(base: Base, probe: Probe) -> None:
     gap = scoring_gap(probe, row_states)
-    if gap > tolerance:
+    if gap > TOLERANCE[base.model.dtype]:
         raise UsageError(
             f"{base.name} is not supported: log-probs made from its hidden states are {gap:.2g} nats from its own. "
             'If dtype="float32" fails too, it transforms its logits in a way that the workbench does not know.'
         )
-    return EngineSupport(False, RowCache if passes(row_cache_gap) else NoCache, reason)
+
+
+def _passes(gap_of: Callable[[Probe], float], probe: Probe) -> bool:
+    return measured(gap_of, probe)[0] <= TOLERANCE[probe.model.dtype]
+
+
+def _check_tree(probe: Probe) -> EngineSupport:
+    """What the model can do with the tree. `cache` is `NoCache` if it cannot sample there."""
+    cache = TreeCache if _passes(tree_cache_gap, probe) else NoCache
+    gap, error = measured(tree_gap, probe)
+    if error:
+        return EngineSupport(False, cache, f"the tree raised {error}")
+    if gap > TOLERANCE[probe.model.dtype]:
+        return EngineSupport(False, cache, f"the tree's log-probs are off by {gap:.2g} nats")
+    fusable = cache is TreeCache and is_fused(probe.model) and not has_window(probe.model.config)
+    return EngineSupport(True, cache, gap=gap, fused=fusable and _passes(fused_gap, probe))
+
+
+def _check_paths(base: Base, want_tree: bool) -> EngineSupport:
+    if not want_tree:
+        support = EngineSupport(False, NoCache, "rows were asked for")
+    elif layer_types := unmaskable_layers(base.config):
+        support = EngineSupport(False, NoCache, f"it has {' and '.join(layer_types)} layers")
+    else:
+        support = _check_tree(Probe(base))
+    if support.tree and support.cache is TreeCache:
+        return support
+
+    probe = Probe(base, narrowed=False)  # in rows, the model applies its windows itself
+    _check_rows(base, probe)
+    if support.cache is NoCache and _passes(row_cache_gap, probe):
+        return replace(support, cache=RowCache)
+    return support
 
 # %% ../../nbs/models/02_selection.ipynb #fc5daf10
 def _with_gpu_paths(base: Base, support: EngineSupport) -> EngineSupport:

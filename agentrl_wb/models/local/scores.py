@@ -18,7 +18,7 @@ from ...core.util.errors import UsageError
 from ..chat.codec import Codec
 from .forward import Places, row_states, tree_states
 from .head import Allowed, Head
-from .tree import split_rows, split_tree
+from .tree import split_folded, split_tree
 
 # %% ../../../nbs/models/local/07_scores.ipynb #ab6bc161
 def decisions(call: Call, codec: Codec) -> Mapping[int, Allowed]:
@@ -41,8 +41,8 @@ class ScoringPass:
 
 
 def stock_passes(model: Any, tree: bool, budget: int, sequences: Sequence[list[int]]) -> Iterator[ScoringPass]:
-    """Passes through the model's own code, as a `tree` or as rows."""
-    split = split_tree if tree else split_rows
+    """Passes through the model's own code, as a `tree` or as folded rows."""
+    split = split_tree if tree else split_folded
     states = partial(tree_states if tree else row_states, model)
     for indices in split(sequences, budget):
         yield ScoringPass(indices, states)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .caches import NoCache, left_padded
-from .forward import additive, forward, tree_forward
+from .forward import attention_masks, forward, tree_forward
 from .tree import NodePath, TokenTree, split_tree
 
 # %% ../../../nbs/models/local/05_tree_cache.ipynb #d1243cd8
@@ -200,8 +200,9 @@ class Branches(NoCache):
                 self.buffers[number] = torch.nn.functional.pad(buffer[: len(order)], (0, 0, 0, self.room))
 
         padding = torch.tensor([row.padding for row in self.rows])
-        visible = torch.arange(self.length + 1) >= padding[:, None]
-        mask = additive(visible, self.model)[:, None, None]
+        columns = torch.arange(self.length + 1)
+        visible = columns >= padding[:, None]
+        mask = attention_masks(self.model, visible[:, None, None], columns[-1:], columns)
         cache = BufferedCache(self.buffers, len(order), self.length)
         hidden = self.source.run_rows([row.ids for row in self.rows], cache, mask)
         self.length += 1
