@@ -22,6 +22,7 @@ from ..core.rollouts import Rollouts
 from ..core.sampler import Answer, Request, Sampler
 from ..core.util.schedules import Coefficient
 from .snapshots import Snapshot
+from ..models.loss_scale import LossScale
 from ..models.policy import Policy
 from ..models.weights import adapters
 from ..stores.base import Store
@@ -194,6 +195,9 @@ class Side(UnsavedTrainer):
     def _outcome(self, step: int, rehearsing: bool) -> Outcome:
         self._tap.gradients.clear()
         self._tap.rehearsing = rehearsing
+        for learner in self._all_learners():
+            if learner.loss_scale is not None:  # each gradient finds a scale of its own, so none is lost to an overflow
+                learner.loss_scale = LossScale()
         with self._recorder.step(step) as record:
             self._train_step(step, record)
         own = self._learners.main.extra

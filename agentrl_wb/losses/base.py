@@ -61,18 +61,22 @@ def _check_sampled(call: Call, needs_logprobs: bool) -> None:
 Rewrite: TypeAlias = Callable[[list[Message]], list[Message]] | Sequence[list[Message]] | None
 
 
-def _rescored(samples: Sequence[Sample], policy: Policy, rewrite: Rewrite, quantity: str) -> Tensor:
+def _rescored(samples: Sequence[Sample], policy: Policy, rewrite: Rewrite, quantity: str, reference: Policy) -> Tensor:
     """The `quantity`, "logp" or "hidden", that `policy` gives each decision of `samples`."""
     calls = [sample.call for sample in samples]
     if rewrite:
         prompts = [rewrite(list(call.messages)) for call in calls] if callable(rewrite) else rewrite
         calls = [policy.reprompted(call, messages) for call, messages in zip(calls, prompts, strict=True)]
-    by_call = {}
-    with mode(policy.model, training=False):
+
+    def score() -> Tensor:
+        by_call = {}
         for scores in policy.scores(calls):
             for index, rows in scores.spans.items():
                 by_call[index] = getattr(scores, quantity)[rows]
-    return torch.cat([by_call[index] for index in range(len(calls))])
+        return torch.cat([by_call[index] for index in range(len(calls))])
+
+    with mode(policy.model, training=False):
+        return score() if policy.budget is reference.budget else policy.budget.retrying(score)
 
 # %% ../../nbs/losses/00_base.ipynb #e2257151
 @dataclass
@@ -104,7 +108,7 @@ class Tokens:
 
         `rewrite` is a function of a call's messages, or the new messages of each sample.
         """
-        return _rescored(self.samples, policy, rewrite, "logp").to(self.logp.device)
+        return _rescored(self.samples, policy, rewrite, "logp", self.reference).to(self.logp.device)
 
     def top(self, policy: Policy, rewrite: Rewrite = None, k: int = 32) -> tuple[Tensor, Tensor]:
         """A teacher's log-probs and ours, renormalised over its `k` likeliest tokens. The rest is as for `under`."""
@@ -115,7 +119,7 @@ class Tokens:
             for ids in decisions(sample.call, policy.codec).values():
                 allowed.append(ids)
                 temperatures.append(sample.call.temperature or 1.0)
-        teacher_hidden = _rescored(self.samples, policy, rewrite, "hidden").to(self.logp.device)
+        teacher_hidden = _rescored(self.samples, policy, rewrite, "hidden", self.reference).to(self.logp.device)
         return policy.base.head.top(teacher_hidden, self.hidden, allowed, temperatures, k)
 
 # %% ../../nbs/losses/00_base.ipynb #4559034c

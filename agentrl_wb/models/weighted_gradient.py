@@ -15,10 +15,13 @@ from ..core.records import Call
 from .engine import Engine
 from .local.forward import mode
 from .local.scores import decisions
+from .loss_scale import LossScale
 
 # %% ../../nbs/models/05_weighted_gradient.ipynb #f46d31ff
-def weighted_gradient(engine: Engine, calls: Sequence[Call], advantages: Sequence[Sequence[float]]) -> np.ndarray:
-    """The gradient of the log-probs of `calls`, each token weighted by its entry in `advantages`."""
+def _gradient_at(
+    scale: float, engine: Engine, calls: Sequence[Call], advantages: Sequence[Sequence[float]]
+) -> np.ndarray:
+    """The gradient, which is multiplied by `scale` on its way through the model, and divided by it afterwards."""
     model = engine.bound.model
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     total = torch.zeros(sum(parameter.numel() for parameter in parameters))
@@ -29,7 +32,24 @@ def weighted_gradient(engine: Engine, calls: Sequence[Call], advantages: Sequenc
             for index, span in scores.spans.items():
                 call, row = weighted[index]
                 weights[span.start : span.stop] = [row[place] for place in decisions(call, engine.bound.codec)]
-            objective = scores.logp @ scores.logp.new_tensor(weights)
+            objective = scale * (scores.logp @ scores.logp.new_tensor(weights))
             parts = torch.autograd.grad(objective, parameters, materialize_grads=True)
             total += torch.cat([part.flatten().float().cpu() for part in parts])
-    return total.numpy()
+    return total.div_(scale).numpy()
+
+# %% ../../nbs/models/05_weighted_gradient.ipynb #189d6690
+def weighted_gradient(engine: Engine, calls: Sequence[Call], advantages: Sequence[Sequence[float]]) -> np.ndarray:
+    """The gradient of the log-probs of `calls`, each token weighted by its entry in `advantages`."""
+    if engine.bound.model.dtype != torch.float16:
+        return _gradient_at(1.0, engine, calls, advantages)
+
+    total_weight = sum(abs(weight) for row in advantages for weight in row) or 1.0  # the scales suit a mean
+    gradient = np.zeros(0)
+
+    def gradient_size(scale: float) -> float:
+        nonlocal gradient
+        gradient = _gradient_at(scale / total_weight, engine, calls, advantages)
+        return float(np.abs(gradient).max())
+
+    LossScale().find(gradient_size)
+    return gradient

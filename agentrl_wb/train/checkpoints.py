@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from ..core.util.errors import FormatError, UsageError, log
 from ..core.util.interrupts import interruptible
 from ..core.util.plain import from_plain, to_plain
+from ..models.loss_scale import is_loss_scale
 from ..models.policy import Policy
 from ..models.weights import adapters
 from ..models.weights.adapters import save_file
@@ -47,7 +48,7 @@ def _split_tensors(state: Any) -> tuple[Any, dict[str, torch.Tensor]]:
 def save_checkpoint(folder: Path, learner: Learner, parts: Mapping[str, Any]) -> None:
     """Fill `folder` with the state of `learner` and of `parts`."""
     state = {
-        "optimizer": learner.optimizer.state_dict()["state"],
+        **learner.optimizer_state(),
         "parameters": learner.extra,
         "parts": {name: part.state_dict() for name, part in parts.items()},
     }
@@ -86,6 +87,8 @@ def _read(folder: Path) -> tuple[Any, dict[str, torch.Tensor]]:
     for name, kind in _STATE_FIELDS.items():
         if not (isinstance(state, dict) and isinstance(state.get(name), kind)):
             raise _damaged(folder, f"state.json lacks {name!r}")
+    if "loss_scale" in state and not is_loss_scale(state["loss_scale"]):
+        raise _damaged(folder, "state.json has no valid 'loss_scale'")
     with _reading(folder, "adapter") as adapter:
         return state, adapters.read_weights(adapter)
 
@@ -115,7 +118,7 @@ def load_checkpoint(folder: Path, learner: Learner, parts: Mapping[str, Any]) ->
     if [saved.shape for saved in state["parameters"]] != [parameter.shape for parameter in learner.extra]:
         raise UsageError("The losses have other parameters than this run's. Start a new Trainer on run.policy().")
     adapters.set_weights(learner.policy.model, weights)
-    learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": state["optimizer"]})
+    learner.load_optimizer_state(state)
     for parameter, saved in zip(learner.extra, state["parameters"], strict=True):
         parameter.data.copy_(saved)
     for name, part in parts.items():

@@ -8,7 +8,8 @@ __all__ = ['WHOLE_BATCH', 'minibatches_of', 'Learner', 'learn']
 # %% ../../nbs/train/06_learner.ipynb #465be65d
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -18,13 +19,15 @@ import torch
 from ..core.context import within
 from ..core.protocols import is_stateful
 from ..core.rollouts import Rollouts
-from ..core.util.errors import UsageError, log
+from ..core.util.errors import UsageError, WorkbenchError, log
 from ..core.util.schedules import Coefficient, value_at
 from ..core.util.seeds import derive_seed
 from ..losses.base import Loss
+from ..models.local.budget import ADVICE, cause_of, out_of_memory, trying_twice
+from ..models.loss_scale import LossScale
 from ..models.policy import Policy
 from ..sampling.tasks import shuffled
-from .gradients import RankShare, Tally, accumulate, metrics_of
+from .gradients import RankShare, Tally, accumulate, metrics_of, plan_terms
 from .ranks import Ranks, SingleProcess, state_digest
 
 # %% ../../nbs/train/06_learner.ipynb #c8fae6de
@@ -52,6 +55,8 @@ def _pooled(updates: list[dict[str, float]]) -> dict[str, float]:
             pooled[name] = sum(numbers)
         elif name == "skipped":
             pooled[name] = min(numbers)
+        elif name == "loss_scale":
+            pooled[name] = numbers[-1]
         elif name in ("logprob_gap", "logprob_gap/max"):
             if name in updates[0]:  # only the first update has the weights that the sampler had
                 pooled[name] = updates[0][name]
@@ -74,21 +79,78 @@ def _gather_tallies(ranks: Ranks, tally: Tally, losses: list[Loss]) -> list[Tall
     return [other for other, _ in by_rank]
 
 # %% ../../nbs/train/06_learner.ipynb #883b5bd2
-def _optimizer_step(learner: "Learner", tokens: float, step: int) -> dict[str, float]:
-    """Apply the gradient from so many `tokens`, and return the optimiser's metrics."""
-    if not tokens:
+def _step_count(optimizer: torch.optim.Optimizer) -> float:
+    return sum(float(state.get("step", 0)) for state in optimizer.state.values())
+
+
+def _step_or_undo(optimizer: torch.optim.Optimizer) -> None:
+    """Take a step. If memory runs out before the update begins, drop the moments that were being allocated."""
+    had_state = set(optimizer.state)
+    count_before = _step_count(optimizer)
+    try:
+        optimizer.step()
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
+        if _step_count(optimizer) != count_before:
+            raise WorkbenchError(
+                "Out of memory in the middle of the optimiser's step. Call fit again to go on from the last saved "
+                f"step. {ADVICE} {cause_of(error)}"
+            ) from error
+        for parameter in set(optimizer.state) - had_state:
+            del optimizer.state[parameter]
+        raise
+
+# %% ../../nbs/train/06_learner.ipynb #f3b956aa
+def _report_not_finite(loss_scale: LossScale | None, loss: float, step: int) -> None:
+    if loss_scale is None or not loss_scale.found or not math.isfinite(loss):
+        log.warning("Step %d is skipped: its gradient is not finite. Check the losses and rewards.", step + 1)
+        return
+    loss_scale.lower()
+    message = "Step %d skips an update: its gradient overflowed float16. The loss scale is now %g."
+    log.warning(message, step + 1, loss_scale.value)
+
+
+def _optimizer_step(learner: "Learner", loss_metrics: dict[str, float], step: int) -> dict[str, float]:
+    """Apply the gradient of the loss that has these metrics, and return the optimiser's metrics."""
+    if not loss_metrics["tokens/trained"]:
         log.warning("Step %d is skipped: no episode with a decision in it was left to train on.", step + 1)
         return {"skipped": 1}
     norm = torch.nn.utils.clip_grad_norm_(learner.parameters, 1.0).item()
     lr = value_at(learner.lr, step, "lr")
     if not math.isfinite(norm):
-        log.warning("Step %d is skipped: its gradient is not finite. Check the losses and rewards.", step + 1)
+        _report_not_finite(learner.loss_scale, loss_metrics["loss"], step)
         return {"grad_norm": norm, "lr": lr, "skipped": 1}
     learner.optimizer.param_groups[0]["lr"] = lr
-    learner.optimizer.step()
+    trying_twice(partial(_step_or_undo, learner.optimizer), "the optimiser's step")
+    if learner.loss_scale is not None and norm > 0:
+        learner.loss_scale.count_update()
     return {"grad_norm": norm, "lr": lr, "skipped": 0}
 
-# %% ../../nbs/train/06_learner.ipynb #f3b956aa
+# %% ../../nbs/train/06_learner.ipynb #606630f6
+def _scaled_backward(
+    learner: "Learner", loss_scale: LossScale, accumulate_at: Callable[[float], Tally], share: RankShare
+) -> Tally:
+    """Run `accumulate_at` with the loss scale, and leave the unscaled gradient in the parameters."""
+    tallies: list[Tally] = []
+
+    def backward_at(scale: float) -> list[torch.Tensor]:
+        if tallies:
+            learner.clear(share)
+        tallies.append(accumulate_at(scale))
+        return [parameter.grad.div_(scale) for parameter in learner.parameters if parameter.grad is not None]
+
+    def gradient_size(scale: float) -> float:
+        own_size = torch.nn.utils.get_total_norm(backward_at(scale)).item()
+        return sum(learner.ranks.gather(own_size))
+
+    if loss_scale.found:
+        backward_at(loss_scale.value)
+    else:
+        loss_scale.find(gradient_size)
+    return tallies[-1]
+
+# %% ../../nbs/train/06_learner.ipynb #faf2ce3c
 WHOLE_BATCH = RankShare()
 
 
@@ -111,13 +173,23 @@ class Learner:
         adapter = [parameter for parameter in self.policy.model.parameters() if parameter.requires_grad]
         self.parameters = adapter + self.extra
         self.optimizer = torch.optim.AdamW(self.parameters, betas=(0.9, 0.99), weight_decay=0.0, foreach=True)
+        self.loss_scale = LossScale() if reference.model.dtype == torch.float16 else None
 
     def backward(
         self, rollouts: Rollouts, advantages: list[Any], step: int, share: RankShare = WHOLE_BATCH
     ) -> dict[str, float]:
-        """Add the gradient of the batch's loss to the parameters, and return the loss's metrics."""
-        attempt = partial(accumulate, self.policy, self.reference, self.losses, rollouts, advantages, step, share)
-        tally = self.policy.budget.retrying(attempt, partial(self.clear, share))
+        """Put the gradient of the batch's loss into the cleared parameters, and return the loss's metrics."""
+        policy = self.policy
+        plans = policy.budget.retrying(partial(plan_terms, policy, self.losses, rollouts, advantages))
+
+        def accumulate_at(scale: float) -> Tally:
+            attempt = partial(accumulate, policy, self.reference, plans, rollouts, step, share, scale)
+            return policy._retrying_gradient(attempt, partial(self.clear, share))
+
+        if self.loss_scale is None:
+            tally = accumulate_at(1.0)
+        else:
+            tally = _scaled_backward(self, self.loss_scale, accumulate_at, share)
         tallies = _gather_tallies(self.ranks, tally, self.losses)
         self.ranks.sum_gradients(self.parameters)
         return metrics_of(tallies)
@@ -128,7 +200,20 @@ class Learner:
         if share.activations is not None:
             share.activations.discard()
 
-# %% ../../nbs/train/06_learner.ipynb #315a9575
+    def optimizer_state(self) -> dict[str, Any]:
+        """What a checkpoint holds besides the weights. Only float16 has a loss scale."""
+        state = {"optimizer": self.optimizer.state_dict()["state"]}
+        if self.loss_scale is not None:
+            state["loss_scale"] = asdict(self.loss_scale)
+        return state
+
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        """A run that was saved in another dtype has no loss scale, and finds one at its next update."""
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["optimizer"]})
+        if self.loss_scale is not None:
+            self.loss_scale = LossScale(**state.get("loss_scale", {}))
+
+# %% ../../nbs/train/06_learner.ipynb #b7a19dc2
 def learn(
     learner: Learner,
     rollouts: Rollouts,
@@ -150,7 +235,10 @@ def learn(
             minibatch = Rollouts(rollouts[group] for group in groups)
             try:
                 metrics = learner.backward(minibatch, [advantages[group] for group in groups], step, share)
-                updates.append(metrics | _optimizer_step(learner, metrics["tokens/trained"], step))
+                metrics |= _optimizer_step(learner, metrics, step)
             finally:
                 learner.clear(share)
+            if learner.loss_scale is not None:
+                metrics["loss_scale"] = learner.loss_scale.value
+            updates.append(metrics)
     return _pooled(updates)

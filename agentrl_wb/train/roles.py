@@ -82,11 +82,11 @@ class RoleWeights:
         state = {}
         for role, learner in self.by_role.items():
             adapter = adapters.get_weights(learner.policy.model)
-            state[role] = {"adapter": adapter, "optimizer": learner.optimizer.state_dict()["state"]}
+            state[role] = {"adapter": adapter, **learner.optimizer_state()}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for role, learner in self.by_role.items():
             if role in state:  # a role that joined through if_exists="continue" starts afresh
                 adapters.set_weights(learner.policy.model, state[role]["adapter"])
-                learner.optimizer.load_state_dict(learner.optimizer.state_dict() | {"state": state[role]["optimizer"]})
+                learner.load_optimizer_state(state[role])
