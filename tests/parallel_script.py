@@ -89,6 +89,14 @@ class Reading(wb.losses.Clipped):
         return super().per_token(tokens) * len(self.store)
 
 
+class Overflowing(wb.losses.Likelihood):
+    """At step 2, and on rank 1 only, its gradient is too large for float16."""
+
+    def per_token(self, tokens):
+        is_huge = wb.current().step == 2 and os.environ["RANK"] == "1"
+        return super().per_token(tokens) * (1e9 if is_huge else 1)
+
+
 def with_skills(folder):
     store = wb.stores.SkillStore(folder / "skills.sqlite")
     store.add("Put it on the desk.", when="Where does the mug go?")
@@ -119,6 +127,7 @@ CASES = {
     "one-group": lambda folder: {"env": Chat(2), "tasks_per_step": 1, "workers": 1, "transforms": [with_branches]},
     "skills": with_skills,
     "roles": lambda folder: {"env": wb.envs.TwoSidedBargaining(), **wb.recipes.self_play()},
+    "float16": lambda folder: {"losses": [Overflowing()], "eval_tasks": 0},
     "scribbler": lambda folder: {"agent": Scribbler(wb.stores.MemoryStore())},
     "counting": lambda folder: {"env": Counting()},
     "unsteady": lambda folder: {"losses": [Unsteady()]},
@@ -132,6 +141,8 @@ def outcome(policy, folder, case):
     if case == "imitation":
         shown = wb.rollout(wb.Expert(), wb.envs.Courier(), 8, 1)
         return wb.imitate(policy, shown, batch_size=4, dir=folder / "run", progress=False).policy().version
+    if case == "float16":
+        policy = wb.pocket(dtype="float16")
     usual = {"env": wb.envs.Courier(2), "tasks_per_step": 3, "group_size": 4, "eval_tasks": 3, "eval_every": 1}
     options = usual | {"lr": 1e-3, "sampling": SHORT, "dir": folder / "run"}
     wb.Trainer(policy, **options | CASES[case](folder)).fit(1, progress=False)

@@ -1,5 +1,7 @@
 """Running out of memory, and estimating it beforehand."""
 
+import itertools
+
 import pytest
 import torch
 from helpers import Chat, sampled_logprobs, tiny, tiny_model
@@ -8,6 +10,8 @@ from typer.testing import CliRunner
 
 import agentrl_wb as wb
 from agentrl_wb.cli import app
+from agentrl_wb.models import start_up
+from agentrl_wb.models.local.budget import Budget
 from agentrl_wb.models.local.tree_cache import TreeCache
 from agentrl_wb.models.weights import estimate
 
@@ -60,9 +64,137 @@ def test_a_half_finished_backward_pass_is_not_counted_twice(train, tmp_path):
 
 def test_one_sequence_that_cannot_fit_is_explained(train):
     trainer = train(Chat(), policy := cramped(tiny_model("llama"), tokens=20, training=[True]), sampling=SAMPLING)
-    with pytest.raises(wb.WorkbenchError, match=r"even with one sequence.*gradient_checkpointing=True"):
+    with pytest.raises(wb.WorkbenchError, match=r"even with one sequence.*load_in_4bit=True.*allocate"):
         trainer.fit(1)
     assert policy.pass_tokens == 2048
+
+
+class NeedsCheckpointing(wb.losses.Likelihood):
+    """Runs out of memory in every pass that keeps all its activations."""
+
+    def per_token(self, tokens):
+        if not wb.current().policy.model.is_gradient_checkpointing:
+            torch.empty(2**50)
+        return super().per_token(tokens)
+
+
+@pytest.mark.parametrize("packing", ["auto", "rows"])
+def test_checkpointing_is_turned_on_if_smaller_passes_do_not_help(train, tmp_path, caplog, packing):
+    policy = wb.pocket(packing=packing, pass_tokens=64)
+    with recording(policy) as draws:
+        roomy = train(policy=policy, losses=[wb.losses.Likelihood()], dir=tmp_path / "roomy").fit(2)
+    trainer = train(policy=policy, losses=[NeedsCheckpointing()])
+    blocks_run = []
+    block = trainer.policy.model.get_decoder().layers[-1]
+    block.mlp.register_forward_pre_hook(lambda module, args: blocks_run.append(torch._C._current_graph_task_id()))
+    with replaying(policy, draws):
+        tight = trainer.fit(2)
+    assert caplog.text.count("Trying again with gradient_checkpointing=True") == 1
+    assert max(blocks_run) >= 0  # the block was computed again, inside a backward pass
+    assert policy.pass_tokens == 64 and not policy.model.is_gradient_checkpointing
+    assert tight.metrics["grad_norm"].tolist() == pytest.approx(roomy.metrics["grad_norm"].tolist(), rel=1e-3)
+
+
+def test_checkpointing_that_was_refused_stays_off(train):
+    trainer = train(policy=wb.pocket(gradient_checkpointing=False, pass_tokens=32), losses=[NeedsCheckpointing()])
+    with pytest.raises(wb.WorkbenchError, match=r"even with one sequence.*Try gradient_checkpointing=True"):
+        trainer.fit(1)
+    assert not trainer.policy.model.is_gradient_checkpointing
+
+
+def test_a_teacher_shrinks_its_own_passes(train):
+    class Taught(wb.losses.Loss):
+        def per_token(self, tokens):
+            return (tokens.logp - tokens.under(teachers[0])).square()
+
+    teachers = [cramped(tiny_model("gemma"), tokens=130)]
+    policy = wb.Policy(tiny("llama"), dtype="float32", pass_tokens=2048)
+    run = train(Chat(), policy, sampling=SAMPLING, losses=[Taught()], tasks_per_step=4).fit(1)
+    assert run.metrics["skipped"][0] == 0
+    assert teachers[0].pass_tokens < 2048 == policy.pass_tokens
+
+
+def test_another_attempt_keeps_the_samples_that_were_drawn(train):
+    class Drawing(wb.losses.Likelihood):
+        def samples(self, rollouts, advantages):
+            events.append("draw")
+            return super().samples(rollouts, advantages)
+
+        def per_token(self, tokens):
+            events.append("pass")
+            if events.count("pass") == 1:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return super().per_token(tokens)
+
+    events = []
+    train(losses=[Drawing()]).fit(1)
+    assert events.count("draw") == 1 < events.count("pass")
+
+
+def failing_once(monkeypatch, owner, name, at_call=1):
+    """Make one call of the function `name` run out of memory."""
+    real = getattr(owner, name)
+    calls = itertools.count(1)
+
+    def function(*args, **keywords):
+        if next(calls) == at_call:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(*args, **keywords)
+
+    monkeypatch.setattr(owner, name, function)
+    return calls
+
+
+def test_an_optimiser_that_runs_out_of_memory_loses_no_step(train, tmp_path, monkeypatch):
+    expected = train(policy=wb.pocket(), dir=tmp_path / "roomy").fit(1).policy().version
+
+    trainer = train(policy=wb.pocket(), dir=tmp_path / "moments")
+    attempts = []
+
+    def fail_among_the_moments(*args):
+        if not attempts:
+            failing_once(monkeypatch, torch, "zeros_like", at_call=4)
+        attempts.append(1)
+
+    trainer._learners.main.optimizer.register_step_pre_hook(fail_among_the_moments)
+    assert trainer.fit(1).policy().version == expected and len(attempts) == 2
+
+    trainer = train(policy=wb.pocket(), dir=tmp_path / "halfway")
+    failing_once(monkeypatch, torch, "_foreach_sqrt")
+    with pytest.raises(wb.WorkbenchError, match=r"middle of the optimiser's step\. Call fit again"):
+        trainer.fit(1)
+    assert trainer.fit(1).policy().version == expected
+
+
+@pytest.mark.parametrize("function", ["mixed_precision", "mode"], ids=["the truth", "the tree"])
+def test_the_start_up_check_keeps_the_tree_after_running_out_of_memory(monkeypatch, function):
+    folder = tiny_model("llama")
+    calls = failing_once(monkeypatch, start_up, function)
+    assert wb.Policy(folder, dtype="float32").support.tree and next(calls) > 2
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Invalid buffer size: 18.55 GB",
+        "MPS backend out of memory (MPS allocated: 17.52 GB, other allocations: 562.00 MB, max allowed: 18.13 GB).",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "Triton Error [CUDA]: out of memory",
+    ],
+)
+def test_every_allocator_is_understood_and_the_cache_of_mps_is_emptied(monkeypatch, message):
+    def work():
+        if budget.tokens > 64:
+            raise RuntimeError(message)
+
+    emptied = []
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "empty_cache", lambda: emptied.append("mps"))
+    budget = Budget(128)
+    budget.retrying(work)
+    assert budget.tokens == 64 and emptied == ["mps"]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma"])

@@ -40,7 +40,7 @@ def launch(launcher, folder, *cases):
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     torchrun = "torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {}"
-    return launch(torchrun, tmp_path_factory.mktemp("two"), *REFUSED, *EQUAL)
+    return launch(torchrun, tmp_path_factory.mktemp("two"), *REFUSED, *EQUAL, "float16")
 
 
 def said(folder):
@@ -90,6 +90,13 @@ def test_two_ranks_make_the_updates_of_one(policy, two, case, tmp_path):
         ours, theirs = (wb.stores.SkillStore(folder / case / "skills.sqlite") for folder in (two, tmp_path))
         assert ours.entries() == theirs.entries() and len(ours) > 1
         assert [len(ours.history(skill.id)) for skill in ours] == [len(theirs.history(skill.id)) for skill in theirs]
+
+
+def test_an_overflow_on_one_rank_makes_both_skip(two):
+    run = wb.Run(two / "float16" / "run")
+    first, second, third = run.metrics["loss_scale"]
+    assert run.metrics["skipped"].tolist() == [0, 1, 0] and first / 4 == second == third
+    assert said(two / "float16") == [run.policy().version] * 2
 
 
 @pytest.mark.parametrize("case", REFUSED)
