@@ -90,10 +90,10 @@ class Reading(wb.losses.Clipped):
 
 
 class Overflowing(wb.losses.Likelihood):
-    """At step 2, and on rank 1 only, its gradient is too large for float16."""
+    """At the second step, and on rank 1 only, its gradient is too large for float16."""
 
     def per_token(self, tokens):
-        is_huge = wb.current().step == 2 and os.environ["RANK"] == "1"
+        is_huge = wb.current().step == 1 and os.environ["RANK"] == "1"
         return super().per_token(tokens) * (1e9 if is_huge else 1)
 
 

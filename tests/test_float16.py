@@ -1,11 +1,13 @@
 """Loss scaling, in every place that computes a gradient. tests/gpu/test_learning.py shows that float16 learns."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from helpers import Chat, gradient, offline_tiny, perturbed, tiny_model
+from helpers import Chat, gradient, offline_tiny, perturbed
+from safetensors.torch import load_file, save_file
 
 import agentrl_wb as wb
 from agentrl_wb.models.loss_scale import LossScale
@@ -24,10 +26,10 @@ def rollouts():
 
 
 class Huge(wb.losses.Likelihood):
-    """At step 2, its gradient is too large for float16."""
+    """At the second step, its gradient is too large for float16."""
 
     def per_token(self, tokens):
-        return super().per_token(tokens) * (1e9 if wb.current().step == 2 else 1)
+        return super().per_token(tokens) * (1e9 if wb.current().step == 1 else 1)
 
 
 class Critic(wb.losses.Loss):
@@ -81,8 +83,9 @@ def test_the_gradient_check_gets_the_unscaled_gradient(half, rollouts, advantage
 
 
 def test_an_effect_is_measured_without_the_scale(half):
-    baseline = {"losses": [wb.losses.Likelihood()], "tasks_per_step": 1, "group_size": 4}
-    effect = wb.effect(half, wb.envs.Courier(2), losses=[wb.losses.Likelihood(weight=1001.0)], baseline=baseline)
+    baseline = {"losses": [wb.losses.Likelihood()]}
+    heavy = [wb.losses.Likelihood(weight=1001.0)]
+    effect = wb.effect(half, wb.envs.Courier(2), losses=heavy, baseline=baseline, tasks_per_step=1, warmup=0)
     assert effect.change == pytest.approx(1000, rel=0.02)
 
 
@@ -102,7 +105,7 @@ def test_each_role_and_minibatch_lowers_its_own_scale_and_resumes(train, half, t
 def test_a_loss_that_is_not_finite_leaves_the_scale(train, half, caplog):
     class Broken(wb.losses.Likelihood):
         def per_token(self, tokens):
-            return super().per_token(tokens) * (np.nan if wb.current().step == 2 else 1)
+            return super().per_token(tokens) * (np.nan if wb.current().step == 1 else 1)
 
     metrics = train(policy=half, losses=[Broken()], tasks_per_step=1).fit(2).metrics
     assert metrics["skipped"].tolist() == [0, 1] and metrics["loss_scale"].nunique() == 1
@@ -127,8 +130,12 @@ def test_only_float16_saves_a_scale_and_a_damaged_one_is_refused(train, half, tm
         train(policy=half, tasks_per_step=1).fit(2)
 
 
-def test_a_model_that_overflows_is_refused_with_the_fix(rollouts):
-    loud = tiny_model("llama", tokenizer_of=POCKET, initializer_range=50.0)
+def test_a_model_that_overflows_is_refused_with_the_fix(rollouts, tmp_path):
+    loud = shutil.copytree(POCKET, tmp_path / "loud")
+    weights = load_file(loud / "model.safetensors")
+    weights["model.layers.0.post_attention_layernorm.weight"] *= 1000
+    save_file(weights, loud / "model.safetensors")
+    assert wb.Policy(loud, dtype="float32").ask(["Hello."], choices=["yes", "no"])
     with pytest.raises(wb.UsageError, match=r'overflow float16.*dtype="float32"'):
         wb.Policy(loud, dtype="float16")
 

@@ -37,7 +37,6 @@ from .served.serving import CheckedVllm
 from .weighted_gradient import weighted_gradient
 from .weights import adapters
 from .weights.backends import choose
-from .weights.checkpointing import turn_on_checkpointing
 from ..run_folder.version_1 import Version1
 
 T = TypeVar("T")
@@ -279,7 +278,7 @@ class Policy(Sampler):
                     advice = "Try gradient_checkpointing=True, which computes each block twice to save memory."
                     raise OutOfMemory(f"{EVEN_WITH_ONE} {advice}", error.cause) from None
             log.warning("Out of memory with the smallest passes. Trying again with gradient_checkpointing=True.")
-            turn_on_checkpointing(self.base, self.model)
+            adapters.enable_checkpointing(self.base, self.model)
             self.gradient_checkpointing = True
             self._bind(self.model)
         return self.budget.retrying(work, undo)

@@ -9,6 +9,7 @@ __all__ = ['load_for_engines', 'EngineSupport', 'engine_support', 'select_engine
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ..core.util.errors import UsageError, log
@@ -16,6 +17,7 @@ from .engine import BoundModel, Engine, FusedCpuEngine, GpuEngine, LocalEngine, 
 from .fused_cpu.projections import join_weights
 from .fused_cpu.stack import is_fused
 from .gpu.devices import tries_gpu_paths
+from .local.budget import trying_twice
 from .local.caches import NoCache, RowCache
 from .local.forward import row_states
 from .local.tree_cache import TreeCache
@@ -38,7 +40,7 @@ from .weights.loading import Base, load_base
 def load_for_engines(name: str, placement: Placement, engine_kwargs: Mapping[str, Any] | None, rank: int) -> Base:
     """As `load_base`, with the weights laid out so that any engine can use them."""
     base = load_base(name, placement, engine_kwargs, rank)
-    if placement.backend == "transformers":
+    if placement.backend == "transformers" and placement.dtype != "float16":  # the fused blocks have no autocast
         join_weights(base.model)
     return base
 
@@ -114,7 +116,7 @@ def engine_support(base: Base, want_tree: bool = True, samples_locally: bool = T
     results = _CHECKED.setdefault(base, {})
     want_gpu = want_tree and tries_gpu_paths(base.model.device)
     if (want_tree, want_gpu) not in results:
-        support = _check_paths(base, want_tree)
+        support = trying_twice(partial(_check_paths, base, want_tree), "the start-up check")
         results[want_tree, want_gpu] = _with_gpu_paths(base, support) if want_gpu else support
     support = results[want_tree, want_gpu]
     for fallback in support.gpu_fallbacks:

@@ -17,16 +17,19 @@ from torch import Tensor
 from ..core.util.interrupts import interruptible
 from .fused_cpu.cache import FusedCache, fused_passes
 from .fused_cpu.stack import FusedDecoder
+from .local.budget import trying_twice
 from .local.caches import NoCache, RowCache
 from .local.forward import Places, mixed_precision, mode, tree_states
 from .local.head import Head
 from .local.tree_cache import TreeCache
 from .local.windows import narrow_windows
+from .loss_scale import check_fits_float16
 from .probe_texts import PROBE_TEXTS
 from .weights.adapters import attach, lora_config, randomise
 from .weights.loading import Base
 
-TOLERANCE = {torch.float32: 5e-4, torch.bfloat16: 0.15}  # nats, as a mean over the probe's likely tokens
+# In nats, as a mean over the probe's likely tokens.
+TOLERANCE = {torch.float32: 5e-4, torch.bfloat16: 0.15, torch.float16: 0.05}
 PROBE_BUDGET = 512  # tokens in a pass
 _PROBE_WINDOW = 8  # tokens; every probe text is longer
 
@@ -47,6 +50,7 @@ class Probe:
                 row = torch.tensor([ids], device=self.model.device)
                 logits.append(self.model(input_ids=row).logits[0, -3:])
         self.truth = torch.cat(logits).float().log_softmax(-1)
+        check_fits_float16(self.truth, base.model.dtype)
 
     def gap(self, hidden: Tensor) -> float:
         """The error in nats of the log-probs that these hidden states give. It is infinite if any is NaN."""
@@ -104,6 +108,6 @@ def measured(gap_of: Callable[[Probe], float], probe: Probe) -> tuple[float, str
     """The gap of a path, and the name of the error if the model raised one."""
     try:
         with interruptible():
-            return gap_of(probe), ""
+            return trying_twice(lambda: gap_of(probe), "the start-up check"), ""
     except Exception as error:  # a model may refuse a mask or a cache in any way
         return math.inf, type(error).__name__

@@ -23,7 +23,9 @@ Places: TypeAlias = Sequence[tuple[int, int]]  # the (sequence, position) of eac
 
 # %% ../../../nbs/models/local/02_forward.ipynb #a51271ff
 def mixed_precision(model: Any) -> torch.autocast:
-    """On CUDA, a bfloat16 model's float32 adapter also computes in bfloat16, as unsloth's kernels expect."""
+    """A float32 adapter computes in its model's dtype, as unsloth's kernels expect. bfloat16 does so only on CUDA."""
+    if model.dtype == torch.float16:
+        return torch.autocast(model.device.type, torch.float16)
     enabled = model.device.type == "cuda" and model.dtype == torch.bfloat16
     return torch.autocast("cuda", torch.bfloat16, enabled)
 

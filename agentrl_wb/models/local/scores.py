@@ -19,6 +19,7 @@ from ..chat.codec import Codec
 from .forward import Places, row_states, tree_states
 from .head import Allowed, Head
 from .tree import split_folded, split_tree
+from ..loss_scale import check_fits_float16
 
 # %% ../../../nbs/models/local/07_scores.ipynb #ab6bc161
 def decisions(call: Call, codec: Codec) -> Mapping[int, Allowed]:
@@ -87,6 +88,7 @@ def _score_pass(head: Head, scoring_pass: ScoringPass, members: list[_CallToScor
             targets.append(call.token_ids[place])
     hidden = scoring_pass.states([member.sequence for member in members], places)
     logp, entropy = head.score(hidden, allowed, temperatures, targets)
+    check_fits_float16(logp, head.layer.weight.dtype)
     return Scores(spans, logp, entropy, hidden, scoring_pass.reused)
 
 
