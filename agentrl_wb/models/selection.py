@@ -24,6 +24,7 @@ from .local.tree_cache import TreeCache
 from .local.windows import has_window, unmaskable_layers
 from .served.serving import CheckedVllm
 from agentrl_wb.models.start_up import (
+    GRADIENT_TOLERANCE,
     TOLERANCE,
     Probe,
     fused_gap,
@@ -32,6 +33,7 @@ from agentrl_wb.models.start_up import (
     scoring_gap,
     tree_cache_gap,
     tree_gap,
+    tree_gradient_gap,
 )
 from .weights.backends import Placement
 from .weights.loading import Base, load_base
@@ -74,14 +76,26 @@ def _passes(gap_of: Callable[[Probe], float], probe: Probe) -> bool:
     return measured(gap_of, probe)[0] <= TOLERANCE[probe.model.dtype]
 
 
-def _check_tree(probe: Probe) -> EngineSupport:
+def _gradient_fault(base: Base, probe: Probe) -> str:
+    """What is wrong with the tree's gradient, or an empty string."""
+    gap, error = measured(partial(tree_gradient_gap, base), probe)
+    if error:
+        return f"the tree's backward pass raised {error}"
+    return f"the tree's gradient is off by {gap:.0%}" if gap > GRADIENT_TOLERANCE[probe.model.dtype] else ""
+
+
+def _check_tree(base: Base) -> EngineSupport:
     """What the model can do with the tree. `cache` is `NoCache` if it cannot sample there."""
+    probe = Probe(base)
     cache = TreeCache if _passes(tree_cache_gap, probe) else NoCache
     gap, error = measured(tree_gap, probe)
     if error:
         return EngineSupport(False, cache, f"the tree raised {error}")
     if gap > TOLERANCE[probe.model.dtype]:
         return EngineSupport(False, cache, f"the tree's log-probs are off by {gap:.2g} nats")
+    fault = _gradient_fault(base, probe) if base.placement.backend == "unsloth" else ""
+    if fault:
+        return EngineSupport(False, cache, fault)
     fusable = cache is TreeCache and is_fused(probe.model) and not has_window(probe.model.config)
     return EngineSupport(True, cache, gap=gap, fused=fusable and _passes(fused_gap, probe))
 
@@ -92,7 +106,7 @@ def _check_paths(base: Base, want_tree: bool) -> EngineSupport:
     elif layer_types := unmaskable_layers(base.config):
         support = EngineSupport(False, NoCache, f"it has {' and '.join(layer_types)} layers")
     else:
-        support = _check_tree(Probe(base))
+        support = _check_tree(base)
     if support.tree and support.cache is TreeCache:
         return support
 

@@ -6,6 +6,7 @@
 __all__ = ['BufferedCache']
 
 # %% ../../../nbs/models/local/04_buffers.ipynb #96ff94aa
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -23,6 +24,11 @@ class BufferedCache(DynamicCache):
 
     def get_seq_length(self, *args: Any, **kwargs: Any) -> int:
         return self.length
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The keys and values that each layer has so far."""
+        filled = [buffer[: self.rows, :, : self.length] for buffer in self.buffers]
+        return zip(filled[::2], filled[1::2], strict=True)
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Write one layer's new keys and values, and return views of all that it has."""

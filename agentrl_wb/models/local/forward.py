@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .hand_written import hand_written_forward, is_hand_written
 from .tree import NodePath, TokenTree, fold
 from .windows import layer_masks
 
@@ -42,17 +43,23 @@ def _moved(value: Any, device: torch.device) -> Any:
     return value.to(device)
 
 
+def _stock_forward(model: Any, ids: Tensor, cache: Any, use_cache: bool, inputs: dict[str, Any]) -> Any:
+    """Run `model` on `ids`, and return its cache."""
+    parameters = inspect.signature(model.forward).parameters
+    cache_keyword = "cache" if "cache" in parameters else "past_key_values"  # the older name
+    if cache is not None:
+        inputs = inputs | {cache_keyword: cache}
+    output = model(input_ids=ids, use_cache=use_cache, **inputs)
+    return getattr(output, cache_keyword, None)
+
+
 def forward(
     model: Any, ids: Tensor, cache: Any = None, use_cache: bool = False, **inputs: Tensor | dict[str, Tensor]
 ) -> tuple[Tensor, Any]:
     """The last hidden states `[rows, tokens, width]`, and the cache if `use_cache` is set."""
     model = _without_peft(model)
-    parameters = inspect.signature(model.forward).parameters
-    cache_keyword = "cache" if "cache" in parameters else "past_key_values"  # the older name
-    arguments: dict[str, Any] = {name: _moved(value, model.device) for name, value in inputs.items()}
-    if cache is not None:
-        arguments[cache_keyword] = cache
-
+    arguments = {name: _moved(value, model.device) for name, value in inputs.items()}
+    run = hand_written_forward if is_hand_written(model) else _stock_forward
     intercepted = []
 
     def intercept(layer: Any, args: tuple[Tensor]) -> tuple[Tensor]:
@@ -61,8 +68,8 @@ def forward(
         return (hidden.new_zeros((len(hidden), 0, layer.in_features), dtype=layer.weight.dtype),)
 
     with model.get_output_embeddings().register_forward_pre_hook(intercept), mixed_precision(model):
-        output = model(input_ids=ids.to(model.device), use_cache=use_cache, **arguments)
-    return intercepted[0], getattr(output, cache_keyword, None)
+        cache = run(model, ids.to(model.device), cache, use_cache, arguments)
+    return intercepted[0][: len(ids)], cache  # unsloth runs a lone token in two rows
 
 # %% ../../../nbs/models/local/02_forward.ipynb #6c288528
 def row_states(model: Any, sequences: Sequence[list[int]], places: Places) -> Tensor:
