@@ -120,7 +120,7 @@ class Tokens:
                 allowed.append(ids)
                 temperatures.append(sample.call.temperature or 1.0)
         teacher_hidden = _rescored(self.samples, policy, rewrite, "hidden", self.reference).to(self.logp.device)
-        return policy.base.head.top(teacher_hidden, self.hidden, allowed, temperatures, k)
+        return policy.engine.head.top(teacher_hidden, self.hidden, allowed, temperatures, k)
 
 # %% ../../nbs/losses/00_base.ipynb #4559034c
 _AGGREGATIONS = ("token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "constant")

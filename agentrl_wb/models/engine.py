@@ -21,6 +21,8 @@ from .chat.codec import Codec
 from .fused_cpu.activations import ActivationCache
 from .fused_cpu.cache import fused_passes, sampling_cache
 from .fused_cpu.stack import FusedDecoder, is_fused
+from .gpu.flex import FlexTree
+from .gpu.head import GpuHead
 from .local.budget import Budget
 from .local.caches import NoCache, RowCache
 from .local.forward import mode, tapped
@@ -57,6 +59,7 @@ class Engine(ABC):
 
     def __init__(self, bound: BoundModel) -> None:
         self.bound = bound
+        self.head = bound.base.head
 
     def draft(self, request: Request) -> Draft:
         """An empty reply to `request`, with its `Prompt`. It raises `ContextOverflow` if there is no room for one."""
@@ -92,7 +95,6 @@ class LocalEngine(Engine):
         super().__init__(bound)
         self.tree = tree
         self.cache_type = cache_type
-        self.head = bound.base.head
 
     @contextmanager
     def session(self, record: ActivationCache | None = None, *, draft: MakeDraft | None = None) -> Iterator[Answer]:
@@ -181,8 +183,24 @@ class FusedCpuEngine(LocalEngine):
 class GpuEngine(LocalEngine):
     """Samples and scores through transformers, with the fast paths of `gpu/` that the model can use."""
 
-    def __init__(self, bound: BoundModel, tree: bool, cache_type: type[NoCache]) -> None:
+    def __init__(
+        self,
+        bound: BoundModel,
+        tree: bool,
+        cache_type: type[NoCache],
+        *,
+        head: GpuHead | None = None,
+        flex: FlexTree | None = None,
+    ) -> None:
         super().__init__(bound, tree, cache_type)
+        self.head = head or self.head
+        self.flex = flex
+
+    def score(self, calls: Sequence[Call], activations: ActivationCache | None = None) -> Iterator[Scores]:
+        if self.flex is None:
+            return super().score(calls)
+        passes = partial(self.flex.passes, self.bound.model, self.bound.budget.tokens)
+        return score_calls(self.head, self.bound.codec, calls, passes)
 
 # %% ../../nbs/models/01_engine.ipynb #dd134547
 class ServedEngine(Engine):
@@ -193,6 +211,7 @@ class ServedEngine(Engine):
     def __init__(self, local: Engine, vllm: CheckedVllm) -> None:
         super().__init__(local.bound)
         self.local = local
+        self.head = local.head
         self.vllm = vllm
 
     def draft(self, request: Request) -> Draft:

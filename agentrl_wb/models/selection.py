@@ -16,7 +16,10 @@ from ..core.util.errors import UsageError, log
 from .engine import BoundModel, Engine, FusedCpuEngine, GpuEngine, LocalEngine, ServedEngine
 from .fused_cpu.projections import join_weights
 from .fused_cpu.stack import is_fused
-from .gpu.devices import tries_gpu_paths
+from .gpu.devices import avoid_cudnn_attention, tries_gpu_paths
+from .gpu.flex import FlexTree
+from .gpu.head import GpuHead
+from .gpu.training_checks import flex_fault, head_fault
 from .local.budget import trying_twice
 from .local.caches import NoCache, RowCache
 from .local.forward import row_states
@@ -44,6 +47,7 @@ def load_for_engines(name: str, placement: Placement, engine_kwargs: Mapping[str
     base = load_base(name, placement, engine_kwargs, rank)
     if placement.backend == "transformers" and placement.dtype != "float16":  # the fused blocks have no autocast
         join_weights(base.model)
+    avoid_cudnn_attention(base.model.device)
     return base
 
 # %% ../../nbs/models/02_selection.ipynb #1c0700ff
@@ -60,6 +64,8 @@ class EngineSupport:
     gap: float = 0.0
     fused: bool = False
     gpu: bool = False
+    gpu_head: GpuHead | None = None
+    flex: FlexTree | None = None
     gpu_fallbacks: tuple[str, ...] = ()  # for each GPU path that is not used, what takes its place and why
 
 
@@ -117,9 +123,26 @@ def _check_paths(base: Base, want_tree: bool) -> EngineSupport:
     return support
 
 # %% ../../nbs/models/02_selection.ipynb #fc5daf10
+def _with_training_paths(base: Base, support: EngineSupport) -> EngineSupport:
+    probe = Probe(base)
+    fallbacks = list(support.gpu_fallbacks)
+    head = GpuHead(base.head.layer, base.config)
+    if fault := head_fault(probe, head):
+        fallbacks.append(f"uses the plain head, not the GPU head: {fault}")
+    else:
+        support = replace(support, gpu_head=head)
+    if support.tree:
+        if fault := flex_fault(base, probe):
+            fallbacks.append(f"uses a dense mask, not FlexAttention: {fault}")
+        else:
+            support = replace(support, flex=FlexTree(base.name))
+    return replace(support, gpu_fallbacks=tuple(fallbacks))
+
+
 def _with_gpu_paths(base: Base, support: EngineSupport) -> EngineSupport:
     fallbacks: list[str] = []
-    return replace(support, fused=False, gpu=True, gpu_fallbacks=tuple(fallbacks))
+    support = replace(support, fused=False, gpu=True, gpu_fallbacks=tuple(fallbacks))
+    return trying_twice(partial(_with_training_paths, base, support), "the start-up check")
 
 # %% ../../nbs/models/02_selection.ipynb #0141e729
 _CHECKED: weakref.WeakKeyDictionary[Base, dict[tuple[bool, bool], EngineSupport]] = weakref.WeakKeyDictionary()
@@ -148,7 +171,7 @@ def select_engine(
     """The fastest local engine that `support` allows. With `vllm`, that engine scores and vLLM samples."""
     local: Engine
     if support.gpu:
-        local = GpuEngine(bound, support.tree, support.cache)
+        local = GpuEngine(bound, support.tree, support.cache, head=support.gpu_head, flex=support.flex)
     elif support.fused:
         local = FusedCpuEngine(bound, support.cache, gradient_checkpointing)
     else:
