@@ -1,10 +1,11 @@
-# Every target first installs what it needs into .venv, if that is missing or out of date.
+# Every target but test-gpu and bench-gpu first installs what it needs into .venv, if that is missing or out of date.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo lab export test test-all lint check-export test-notebooks test-package test-tutorials \
-	test-programs setup-envs test-envs test-course docs bench faults test-backends test-unsloth test-vllm test-gpu
+	test-programs setup-envs test-envs test-course docs bench faults test-backends test-unsloth test-vllm \
+	test-gpu bench-gpu test-bare test-gpu-backends
 
 INSTALL = PYTHONWARNINGS=ignore "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable
 
@@ -43,7 +44,7 @@ export: setup
 
 test: lint check-export test-notebooks test-package
 
-test-all: setup-envs test test-programs test-envs test-tutorials
+test-all: setup-envs test test-programs test-bare test-envs test-tutorials
 
 setup-envs: .venv/installed-envs
 
@@ -67,10 +68,10 @@ test-notebooks: setup
 	OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers 2 --skip-folder-re '^([_.]|tutorials)'
 
 test-package: setup
-	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile --ignore tests/gpu
 
 test-programs: setup
-	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile -m program
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile --ignore tests/gpu -m program
 
 test-envs: setup-envs
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 -m real
@@ -98,6 +99,18 @@ bench: setup
 
 faults: setup
 	@OMP_NUM_THREADS=1 "$(BIN)/python" benchmarks/faults.py $(ARGS)
+
+# These two install and download nothing. They run on .venv if it exists, and otherwise on the system's Python.
+test-gpu:
+	@"$(PYTHON)" tests/gpu/run.py $(ARGS)
+
+bench-gpu:
+	@PYTHONPATH="$(CURDIR)" HF_HUB_OFFLINE=1 "$(PYTHON)" benchmarks/gpu.py $(ARGS)
+
+# The same two, with only the packages of a bare CUDA machine, and an empty cache of models.
+test-bare: setup
+	@scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && "$(BIN)/python" tests/gpu/bare.py "$$scratch" \
+	&& HF_HOME="$$scratch/hub" HF_HUB_CACHE="$$scratch/hub" $(MAKE) --keep-going test-gpu bench-gpu PYTHON="$$scratch/bin/python"
 
 # The back ends' requirements exclude each other's and the pinned ones, so each gets an environment. pip takes many
 # minutes to resolve them, and uv seconds. CONTRIBUTING.md says where torch's CPU build comes from.
@@ -138,7 +151,7 @@ test-vllm: .venvs/vllm/installed
 		.venvs/vllm/bin/pytest -q -m vllm tests/test_backends.py
 
 # An engine keeps its GPU memory until its process ends, so each set-up has a process.
-test-gpu:
+test-gpu-backends:
 	@if ! nvidia-smi --list-gpus >/dev/null 2>&1; then echo "Skipped: there is no NVIDIA GPU."; exit 0; fi; set -ex; \
 	make .venvs/gpu/installed; \
 	for setup in cuda_plain cuda_vllm cuda_auto cuda_4bit; do \

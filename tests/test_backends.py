@@ -1,4 +1,4 @@
-"""One contract for every back end, on the real model. `make test-backends` and `make test-gpu` run it."""
+"""One contract for every back end, on the real model. `make test-backends` and `make test-gpu-backends` run it."""
 
 import json
 import math

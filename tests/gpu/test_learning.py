@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import agentrl_wb as wb
 
 PROBE = wb.probes.make("rules")
-STEPS = 20
+STEPS = 30
 
 
 def pocket_on(device, dtype):
