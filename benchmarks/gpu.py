@@ -262,7 +262,7 @@ def main() -> None:
 
     arms = {}
     with tempfile.TemporaryDirectory() as scratch:
-        write_folder(Path(scratch) / "model", SIZE.model)
+        write_folder(Path(scratch) / "model", SIZE.model, " ".join(QUESTIONS).split())
         for arm, deadline in DEADLINES.items():
             arms[arm] = figures_of(arm, Path(scratch), dtype, start + deadline - time.monotonic())
     speed_ups = summarise(arms)

@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import string
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -34,24 +35,25 @@ SMALL = {
 }
 
 
-def _write_tokenizer(folder: Path, size: int) -> None:
-    """The pocket model's tokenizer, filled up to `size` ids with made-up words of one token each."""
+def _write_tokenizer(folder: Path, size: int, words: Iterable[str]) -> None:
+    """The pocket model's tokenizer, filled up to `size` ids with `words` and made-up ones, of one token each."""
     for name in ("tokenizer_config.json", "chat_template.jinja"):
         shutil.copyfile(POCKET / name, folder / name)
     tokenizer = json.loads((POCKET / "tokenizer.json").read_bytes())
     tokenizer["model"]["ignore_merges"] = True  # a word that is in the vocabulary is then never split
     vocabulary = tokenizer["model"]["vocab"]
-    spellings = itertools.product(string.ascii_lowercase, repeat=4)
+    made_up = map("".join, itertools.product(string.ascii_lowercase, repeat=4))
+    all_words = itertools.chain(words, made_up)
     while len(vocabulary) < size:
-        vocabulary.setdefault("Ġ" + "".join(next(spellings)), len(vocabulary))  # Ġ stands for a space
+        vocabulary.setdefault("Ġ" + next(all_words), len(vocabulary))  # Ġ stands for a space
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
 
 
-def write_folder(folder: Path, shape: dict[str, int]) -> None:
+def write_folder(folder: Path, shape: dict[str, int], words: Iterable[str] = ()) -> None:
     """Write everything that a model's folder holds, except its weights."""
     settings = {"max_position_embeddings": 40_960, "tie_word_embeddings": True, "eos_token_id": 0, "bos_token_id": None}
     transformers.AutoConfig.for_model("qwen3", **shape, **settings).save_pretrained(folder)
-    _write_tokenizer(folder, shape["vocab_size"])
+    _write_tokenizer(folder, shape["vocab_size"], words)
 
 
 def random_model(folder: Path, device: str, dtype: torch.dtype) -> Any:
