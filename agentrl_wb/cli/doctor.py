@@ -18,8 +18,8 @@ from ..run_folder.writer import versions
 from ..sampling.collect import rollout
 
 if TYPE_CHECKING:
+    from agentrl_wb.models.planning import Plan, Wanted
     from agentrl_wb.models.policy import Policy
-    from agentrl_wb.models.weights.backends import Placement
 
 # %% auto #0
 __all__ = ['doctor']
@@ -64,16 +64,32 @@ def _say(topic: str, *lines: str) -> None:
     echo(f"{topic:10}" + f"\n{'':10}".join(lines))
 
 
-def _check_memory(model: str, placement: Placement, second_copy: bool, context: int | None) -> None:
-    """Say what training needs. It is an error if the weights, or a `context` that was asked for, cannot fit."""
-    from agentrl_wb.models.weights.estimate import Estimate, free_memory
+def _say_plan(plan: Plan) -> None:
+    import torch
 
-    estimate, free = Estimate(model, placement), free_memory(placement.device)
-    if (tokens := context or min(4096, estimate.context)) > estimate.context:
-        raise UsageError(f"--context is {tokens}, but {model} holds {estimate.context} tokens.")
-    engine = {"vLLM's copy": estimate.weights + tokens * estimate.cached} if second_copy else {}
-    parts = estimate.parts(tokens, checkpointing=False) | engine
-    checkpointed = estimate.parts(tokens, checkpointing=True) | engine
+    placement = plan.placement
+    _say("device", f"{placement.device}, {placement.dtype}, {torch.get_num_threads()} CPU threads")
+    backend = f"{placement.backend} in 4 bits" if placement.four_bit else placement.backend
+    sampler = f"{plan.sampler}, on the same weights" if placement.colocated else plan.sampler
+    checkpointing = "on" if plan.checkpointing else "off"
+    _say("back end", f"{backend}; the sampler is {sampler}; gradient checkpointing is {checkpointing}")
+
+
+def _check_memory(wanted: Wanted, plan: Plan, context: int | None) -> None:
+    """Say what training needs. It is an error if a `context` that was asked for cannot fit."""
+    from agentrl_wb.models.planning import Fit
+    from agentrl_wb.models.weights.with_unsloth import import_unsloth
+
+    if plan.placement.backend == "unsloth":
+        import_unsloth(plan.placement)  # before the estimate imports transformers
+    fit = Fit(wanted, plan)
+    estimate = fit.estimate
+    free = fit.room
+    tokens = context or fit.tokens
+    if tokens > estimate.context:
+        raise UsageError(f"--context is {tokens}, but {wanted.name} holds {estimate.context} tokens.")
+    parts = fit.parts(tokens, checkpointing=False)
+    checkpointed = fit.parts(tokens, checkpointing=True)
     need = sum(parts.values())
     least = sum(checkpointed.values())
     verdict = "fits" if need <= free else "fits with gradient checkpointing" if least <= free else "does not fit"
@@ -84,7 +100,7 @@ def _check_memory(model: str, placement: Placement, second_copy: bool, context: 
         ", ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items()),
         f"the cache of each episode in progress takes up to {tokens * estimate.cached / 1e9:.2f} GB more",
     )
-    if (least if context else estimate.weights) > free:
+    if context and least > free:
         raise WorkbenchError("Not enough memory. Try --load-in-4bit, a shorter --context or a smaller model.")
 
 
@@ -94,7 +110,7 @@ def doctor(
     device: options.Device = "auto",
     backend: options.Backend = "auto",
     sampler: options.Sampler = "auto",
-    load_in_4bit: options.FourBit = False,
+    load_in_4bit: options.FourBit = None,
     context: Annotated[int | None, typer.Option(help="The tokens in the longest episode. Default: 4096.")] = None,
 ) -> None:
     """Check the versions, the device and its memory, and a model's chat template, token tree and sampler."""
@@ -104,14 +120,14 @@ def doctor(
 
     import torch
 
+    from agentrl_wb.models.planning import Wanted, make_plan
     from agentrl_wb.models.policy import Policy
     from agentrl_wb.models.start_up import TOLERANCE
-    from agentrl_wb.models.weights.backends import choose
 
-    placement, sampler = choose(device, dtype, backend, sampler, load_in_4bit)
-    _say("device", f"{placement.device}, {placement.dtype}, {torch.get_num_threads()} CPU threads")
-    _say("back end", f"{placement.backend}; the sampler is {sampler}{', on the same weights' * placement.colocated}")
-    _check_memory(model, placement, sampler == "vllm" and not placement.colocated, context)
+    wanted = Wanted(model, device, dtype, backend, sampler, load_in_4bit)
+    plan = make_plan(wanted)
+    _say_plan(plan)
+    _check_memory(wanted, plan, context)
     policy = Policy(model, dtype=dtype, device=device, backend=backend, sampler=sampler, load_in_4bit=load_in_4bit)
     _say(
         "model",
@@ -125,5 +141,6 @@ def doctor(
     gap = _sampling_gap(policy)
     _say("sampling", f"{gap:.1g} nats from the trainer's log-probs, on average")
     if not gap <= TOLERANCE[torch.bfloat16 if policy.engine.samples_elsewhere else policy.model.dtype]:
-        raise WorkbenchError("The sampler and the trainer disagree on this model. Try --dtype float32.")
+        remedy = "--sampler local" if policy.engine.samples_elsewhere else "--dtype float32"
+        raise WorkbenchError(f"The sampler and the trainer disagree on this model. Try {remedy}.")
     echo("Ready to train.")

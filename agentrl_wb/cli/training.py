@@ -46,7 +46,7 @@ def train(
     device: options.Device = "auto",
     backend: options.Backend = "auto",
     sampler: options.Sampler = "auto",
-    load_in_4bit: options.FourBit = False,
+    load_in_4bit: options.FourBit = None,
     workers: options.Workers = 0,
     tracker: Annotated[list[str] | None, typer.Option(help="tensorboard, wandb or trackio; may be repeated.")] = None,
 ) -> None:
@@ -123,7 +123,7 @@ def evaluate_model(
     device: options.Device = "auto",
     backend: options.Backend = "auto",
     sampler: options.Sampler = "auto",
-    load_in_4bit: options.FourBit = False,
+    load_in_4bit: options.FourBit = None,
     workers: options.Workers = 0,
 ) -> None:
     """Measure success on held-out tasks."""
@@ -146,7 +146,7 @@ def evaluate_model(
         raise UsageError("--dir and --adapter both name an adapter. Give one of them.")
     chosen: dict[str, Any] = {"model": model, "dtype": dtype, "device": device, "backend": backend, "sampler": sampler}
     chosen["load_in_4bit"] = load_in_4bit
-    chosen = {name: value for name, value in chosen.items() if value not in (None, False, "auto")}
+    chosen = {name: value for name, value in chosen.items() if value not in (None, "auto")}
     if dir:
         policy = Run(dir).policy(**chosen)
     else:

@@ -32,11 +32,11 @@ from .local.budget import EVEN_WITH_ONE, Budget, OutOfMemory, default_tokens
 from .local.forward import mode
 from .local.generation import Draft
 from .local.scores import Scores, token_logprobs
+from .planning import Wanted, make_plan
 from .selection import engine_support, load_for_engines, select_engine
 from .served.serving import CheckedVllm
 from .weighted_gradient import weighted_gradient
 from .weights import adapters
-from .weights.backends import choose
 from ..run_folder.version_1 import Version1
 
 T = TypeVar("T")
@@ -100,8 +100,8 @@ class Policy(Sampler):
     aimed at for one forward pass; it is halved whenever memory runs out.
 
     `backend` is "transformers" or "unsloth", which can `load_in_4bit`. `sampler` is "local", "vllm", which takes
-    `engine_kwargs`, or the address of a vLLM server. On CUDA, "auto" takes unsloth and vLLM if they are installed, and
-    unsloth there uses `gradient_checkpointing` by default.
+    `engine_kwargs`, or the address of a vLLM server. On CUDA, "auto" takes unsloth and vLLM if both can work there.
+    On a GPU, `gradient_checkpointing` and then `load_in_4bit` are on by default only if the model needs them to fit.
     """
 
     @interruptible()
@@ -120,7 +120,7 @@ class Policy(Sampler):
         gradient_checkpointing: bool | None = None,
         backend: str = "auto",
         sampler: str = "auto",
-        load_in_4bit: bool = False,
+        load_in_4bit: bool | None = None,
         engine_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self.asked = {"backend": backend, "sampler": sampler}
@@ -131,24 +131,38 @@ class Policy(Sampler):
             "pass_tokens": pass_tokens,
             "gradient_checkpointing": gradient_checkpointing,
         }
-        placement, self.sampler = choose(str(device), str(dtype), backend, sampler, bool(load_in_4bit))
-        self.device = placement.device
-        self.dtype = placement.dtype
-        self.backend = placement.backend
-        self.packing = packing
-        self.template_kwargs = dict(template_kwargs or {})
-        self.budget = Budget(default_tokens(self.device) if pass_tokens is None else pass_tokens)
-        if gradient_checkpointing is None:
-            gradient_checkpointing = self.backend == "unsloth" and self.device != "cpu"
-        self.gradient_checkpointing = gradient_checkpointing
-        check_count("pass_tokens", self.pass_tokens)
         check_count("lora_rank", lora_rank)
         check_name("packing", packing, ("auto", "rows"))
         _check_share("lora_layers", lora_layers)
+        if pass_tokens is not None:
+            check_count("pass_tokens", pass_tokens)
 
         folder = None if adapter is None else Path(adapter).expanduser()
-        rank = adapters.saved_rank(folder) or lora_rank
-        self.base = load_for_engines(os.fspath(model), placement, engine_kwargs, rank)
+        wanted = Wanted(
+            name=os.fspath(model),
+            device=str(device),
+            dtype=str(dtype),
+            backend=backend,
+            sampler=sampler,
+            four_bit=load_in_4bit,
+            rank=adapters.saved_rank(folder) or lora_rank,
+            share=lora_layers,
+            engine_kwargs=engine_kwargs or {},
+        )
+        plan = make_plan(wanted)
+        for note in plan.notes:
+            log.warning("%s", note)
+        self._has_auto_dtype = dtype == "auto"
+        self.sampler = plan.sampler
+        self.device = plan.placement.device
+        self.dtype = plan.placement.dtype
+        self.backend = plan.placement.backend
+        self.packing = packing
+        self.template_kwargs = dict(template_kwargs or {})
+        self.budget = Budget(default_tokens(self.device) if pass_tokens is None else pass_tokens)
+        self.gradient_checkpointing = plan.checkpointing if gradient_checkpointing is None else gradient_checkpointing
+
+        self.base = load_for_engines(wanted.name, plan.placement, engine_kwargs, wanted.rank)
         self.codec = Codec(self.base.tokenizer, self.template_kwargs, self.base.stop_ids)
         if folder is None:
             modules = self.base.model
@@ -158,7 +172,9 @@ class Policy(Sampler):
             self.lora = modules.peft_config["default"]
 
         samples_locally = self.sampler == "local"
-        self._vllm = None if samples_locally else CheckedVllm(self.base, self.sampler, self.lora, engine_kwargs or {})
+        self._vllm = None
+        if not samples_locally:
+            self._vllm = CheckedVllm(self.base, self.sampler, self.lora, wanted.engine_kwargs, plan.vllm_share)
         self.support = engine_support(self.base, packing == "auto", samples_locally)
         self._bind(modules)
 
@@ -180,7 +196,8 @@ class Policy(Sampler):
     @property
     def options(self) -> dict[str, Any]:
         """The keywords that load this policy again, less its adapter and device."""
-        return self.settings["options"] | self.asked | self._given
+        bits = {"load_in_4bit": self.base.placement.four_bit}
+        return self.settings["options"] | bits | self.asked | self._given
 
     @property
     def pass_tokens(self) -> int:

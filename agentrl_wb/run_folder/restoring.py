@@ -134,6 +134,15 @@ def _restored_items(value: Any, recorded: Any, holder: Any, restorer: Restorer) 
     return value
 
 # %% ../../nbs/run_folder/16_restoring.ipynb #d3e4c571
+def _earlier_auto_dtype(part: Any, recorded: dict[str, Any]) -> list[ChangedDefault]:
+    """dtype="auto" once meant float32 on Apple silicon, and on a CUDA card without bfloat16."""
+    if not (is_policy(part) and getattr(part, "_has_auto_dtype", False)):
+        return []
+    has_changed = part.device == "mps" or part.dtype == "float16"
+    was_float32 = recorded.get("options", {}).get("dtype") == "float32"
+    return [ChangedDefault("Policy", "dtype", "float32", "auto")] if has_changed and was_float32 else []
+
+
 def _restored_part(part: Any, recorded: dict[str, Any], restorer: Restorer) -> Any:
     kinds = library_classes(type(part))
     if not is_policy(part):
@@ -144,7 +153,8 @@ def _restored_part(part: Any, recorded: dict[str, Any], restorer: Restorer) -> A
         part = _with_inner_parts_restored(part, recorded, restorer)
     if not kinds:
         return part
-    for change in changed_defaults(restorer.table, kinds[0].__name__, defaults_of(kinds[0])):
+    changes = changed_defaults(restorer.table, kinds[0].__name__, defaults_of(kinds[0]))
+    for change in changes + _earlier_auto_dtype(part, recorded):
         candidate = _part_with(part, change) if restorer.distance(part, recorded) else None
         if candidate is not None and restorer.distance(candidate, recorded) < restorer.distance(part, recorded):
             part = candidate

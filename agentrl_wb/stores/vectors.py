@@ -24,7 +24,9 @@ DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 # %% ../../nbs/stores/03_vectors.ipynb #9dbab75b
 @cache
 def _model(name: str) -> Any:
-    return extra("sentence_transformers", "embeddings").SentenceTransformer(name, device="cpu")
+    no_hub_kernels = {"use_kernels": False, "attn_implementation": None}  # None overrides the model's configuration
+    package = extra("sentence_transformers", "embeddings")
+    return package.SentenceTransformer(name, device="cpu", trust_remote_code=False, model_kwargs=no_hub_kernels)
 
 
 def embedder_name(embedder: Embedder) -> str:

@@ -97,6 +97,7 @@ _SAFE_OPTIONS = ("dtype", "template_kwargs", "packing", "backend", "sampler", "l
 def _saved_options(run: RunFolder) -> dict[str, Any]:
     saved = run.header()["settings"]["policy"]["options"]
     options = {name: saved[name] for name in _SAFE_OPTIONS if name in saved}
+    options.setdefault("load_in_4bit", False)  # the adapter was trained on unquantised weights
     if options.get("sampler", "local") not in ("local", "vllm"):
         options["sampler"] = "local"
     return options

@@ -16,8 +16,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import torch
+
 from ...core.endpoint import Connection, Endpoint
-from ...core.util.errors import SamplerError
+from ...core.util.errors import SamplerError, UsageError
 from ..weights.backends import import_backend
 
 # %% ../../../nbs/models/served/00_vllm_clients.ipynb #7feb8303
@@ -71,6 +73,7 @@ class VllmClient:
     label = "vLLM"  # its name in messages
     context = 2**31  # the longest sequence that it takes
     replaceable = False  # whether it may be another program the next time we look
+    lent = 0  # the bytes of GPU memory that it has given up for now, and will take back
 
     def serving(self, adapter: Path | None) -> AbstractContextManager[Complete]:
         """A function that completes jobs, with the adapter in this folder or with none."""
@@ -88,6 +91,9 @@ def start_llm(name: str, dtype: str, options: Mapping[str, Any]) -> Any:
     vllm = import_backend("vllm")
     defaults = {"dtype": dtype, "gpu_memory_utilization": 0.3, "enable_prefix_caching": True}
     fixed = {"enable_lora": True, "logprobs_mode": "processed_logprobs", "generation_config": "vllm"}
+    for option, value in fixed.items():
+        if options.get(option, value) != value:
+            raise UsageError(f"Training needs vLLM's {option} to be {value!r}. Take it out of engine_kwargs.")
     try:
         return vllm.LLM(name, **defaults | dict(options) | fixed)
     except Exception as error:
@@ -109,6 +115,29 @@ class VllmInProcess(VllmClient):
         self.context = config.max_model_len
         self._can_sleep = config.enable_sleep_mode
         self._open_sessions = 0
+        if self._can_sleep:
+            self._wake_up = llm.wake_up
+            llm.wake_up = self._wake_if_asleep
+
+    def _sleep(self) -> None:
+        torch.cuda.empty_cache()  # or torch's own cache would be counted as lent
+        free_before, _ = torch.cuda.mem_get_info()
+        self.llm.sleep(1)
+        free_after, _ = torch.cuda.mem_get_info()
+        self.lent = max(0, free_after - free_before)
+
+    def _wake_if_asleep(self, tags: list[str] | None = None) -> None:
+        if not self.llm.llm_engine.is_sleeping():
+            return
+        torch.cuda.empty_cache()  # vLLM cannot take memory that torch has cached
+        try:
+            self._wake_up(tags)
+        except RuntimeError as error:
+            raise SamplerError(
+                f"vLLM could not take back the {self.lent / 1e9:.1f} GB that it had lent: {error}. Free what was put "
+                'on the GPU meanwhile, or restart Python with a lower engine_kwargs={"gpu_memory_utilization": ...}.'
+            ) from error
+        self.lent = 0
 
     @contextmanager
     def serving(self, adapter: Path | None) -> Iterator[Complete]:
@@ -123,14 +152,14 @@ class VllmInProcess(VllmClient):
             if lora:
                 self.llm.llm_engine.remove_lora(lora.lora_int_id)
             if self._can_sleep and not self._open_sessions and not self.llm.llm_engine.is_sleeping():
-                self.llm.sleep(1)
+                self._sleep()
 
     def _complete(self, lora: Any, jobs: Sequence[Job]) -> list[Drawn]:
         from vllm import SamplingParams
 
         llm_engine = self.llm.llm_engine
-        if self._can_sleep and llm_engine.is_sleeping():
-            self.llm.wake_up()
+        if self._can_sleep:
+            self._wake_if_asleep()
         prompts = [{"prompt_token_ids": list(job.ids)} for job in jobs]
         try:
             settings = [SamplingParams(**job.parameters()) for job in jobs]

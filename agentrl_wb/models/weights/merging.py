@@ -12,6 +12,7 @@ import torch
 
 from . import adapters
 from .loading import hidden_progress, loading
+from .model_config import NO_HUB_CODE, load_config
 
 # %% ../../../nbs/models/weights/06_merging.ipynb #f8e28b10
 def save_merged(name: str, adapter: Path, folder: Path, dtype: str) -> None:
@@ -20,7 +21,9 @@ def save_merged(name: str, adapter: Path, folder: Path, dtype: str) -> None:
     import transformers
 
     with loading(name), hidden_progress(True):
-        base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+        base = transformers.AutoModelForCausalLM.from_pretrained(
+            name, config=load_config(name), dtype=torch.float32, **NO_HUB_CODE
+        )
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     config, weights = adapters.read_adapter(adapter)
     with torch.random.fork_rng(devices=[]):  # peft draws weights, which the saved ones then replace
