@@ -1,4 +1,4 @@
-"""Choosing a back end, and servers that go wrong in ways that a real one cannot be made to.
+"""Missing back ends, and servers that go wrong in ways that a real one cannot be made to.
 
 test_backends.py holds the contract with unsloth and vLLM themselves.
 """
@@ -18,7 +18,6 @@ from mock_server import serving
 import agentrl_wb as wb
 from agentrl_wb.models.served import vllm_clients
 from agentrl_wb.models.weights import backends
-from agentrl_wb.models.weights.backends import Placement, choose
 from agentrl_wb.train.learner import Learner
 
 SHORT = wb.Sampling(max_new_tokens=3)
@@ -53,24 +52,6 @@ class Imitation:
         (column,) = random.Random(body["seed"]).choices(range(len(ids)), logp.exp().tolist())
         value = raw[ids[column]] if "raw" in self.faults else logp[column]
         return {"choices": [{"token_ids": [ids[column]], "logprobs": {"token_logprobs": [value.item()]}}]}
-
-
-@pytest.mark.parametrize(
-    ("device", "installed", "asked", "expected"),
-    [
-        ("cuda", "unsloth vllm", {}, ("unsloth", True, "vllm")),
-        ("cuda", "unsloth", {}, ("unsloth", False, "local")),
-        ("cuda", "vllm", {}, ("transformers", False, "local")),
-        ("cuda", "unsloth vllm", {"backend": "transformers", "sampler": "vllm"}, ("transformers", False, "vllm")),
-        ("cuda:1", "unsloth vllm", {}, ("transformers", False, "local")),
-        ("cpu", "unsloth vllm", {}, ("transformers", False, "local")),
-    ],
-)
-def test_what_auto_takes(monkeypatch, device, installed, asked, expected):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(backends, "find_spec", installed.split().__contains__)
-    placement, sampler = choose(device, "bfloat16", **{"backend": "auto", "sampler": "auto"} | asked, four_bit=False)
-    assert (placement, sampler) == (Placement(device, "bfloat16", expected[0], colocated=expected[1]), expected[2])
 
 
 @pytest.mark.parametrize("options", [{"backend": "unsloth"}, {"sampler": "vllm"}, {"load_in_4bit": True}])

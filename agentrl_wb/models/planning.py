@@ -167,29 +167,32 @@ def _gb(size: float) -> str:
 def _remedies(wanted: Wanted, plan: Plan) -> list[str]:
     placement = plan.placement
     local = Plan(replace(placement, colocated=False), "local")
+    if plan.sampler == "vllm" and Fit(wanted, local).loads():
+        return ['sampler="local"']
     changes = {}
-    if plan.sampler == "vllm":
-        changes['sampler="local"'] = local
     if placement.dtype == "float32":
         half = "float16" if pick_dtype("auto", placement.device) == "float16" else "bfloat16"
-        changes[f'dtype="{half}"'] = Plan(replace(local.placement, dtype=half), "local")
+        changes[f'dtype="{half}"'] = replace(local.placement, dtype=half)
     if not placement.four_bit and placement.device in (*FIRST_GPU, "cpu"):
-        setting = "load_in_4bit=True" + (' with backend="unsloth"' if wanted.backend == "transformers" else "")
-        changes[setting] = Plan(replace(local.placement, backend="unsloth", four_bit=True), "local")
-    return [setting for setting, changed in changes.items() if Fit(wanted, changed).loads()]
+        setting = "load_in_4bit=True" + (' and backend="unsloth"' if wanted.backend == "transformers" else "")
+        changes[setting] = replace(local.placement, backend="unsloth", four_bit=True)
+    also = "" if plan.sampler == "local" else ' and sampler="local"'
+    return [setting + also for setting, changed in changes.items() if Fit(wanted, Plan(changed, "local")).loads()]
 
 
 def _refusal(wanted: Wanted, fit: Fit) -> UsageError:
     device = fit.plan.placement.device
-    copies = " with vLLM's copy" if fit.plan.has_second_copy else ""
+    how = " in 4 bits" if fit.plan.placement.four_bit else ""
+    if fit.plan.has_second_copy:
+        how += " with vLLM's copy"
     sentences = [
-        f"{wanted.name} will not fit on {device}: its weights take {_gb(fit.weights())}{copies}, and there is room "
+        f"{wanted.name} will not fit on {device}: its weights take {_gb(fit.weights())}{how}, and there is room "
         f"for {_gb(fit.limit())} in all."
     ]
     if fit.plan.placement.colocated:
         sentences.append("vLLM gets only a share of that.")
     remedies = _remedies(wanted, fit.plan)
-    sentences.append(f"It would fit with {' or '.join(remedies)}." if remedies else "Use a smaller model.")
+    sentences.append(f"It would fit with {', or with '.join(remedies)}." if remedies else "Use a smaller model.")
     if any("4bit" in remedy for remedy in remedies) and not installed("unsloth"):
         sentences.append(f"4 bits need unsloth. {INSTALL}")
     others = sorted({base.name for base in loaded_bases() if base.placement.device == device})
@@ -230,16 +233,19 @@ def _fits(wanted: Wanted, plans: list[Plan]) -> list[Fit]:
     return fits
 
 # %% ../../nbs/models/07_planning.ipynb #e44f89f4
+def _shortage(fit: Fit) -> str:
+    return f"it needs about {_gb(fit.need(checkpointing=True))} to train, and {_gb(fit.room)} is free"
+
+
 def _notes(wanted: Wanted, best: Fit, taken: Fit) -> list[str]:
     """What the user should know about taking the set-up `taken`, when `best` was the first candidate."""
     notes = []
-    shortage = f"needs about {_gb(best.need(checkpointing=True))} to train, and {_gb(best.room)} is free"
     if taken.plan.placement.four_bit and not best.plan.placement.four_bit:
-        notes.append(f"{wanted.name} is loaded in 4 bits: in {best.plan.placement.dtype} it {shortage}.")
+        notes.append(f"{wanted.name} is loaded in 4 bits: in {best.plan.placement.dtype} {_shortage(best)}.")
     elif taken is not best:
         notes.append(f"{wanted.name} samples locally: there is too little memory for it in vLLM.")
     if not taken.trains() and taken.plan.placement.device != "cpu":
-        notes.append(f"{wanted.name} may run out of memory: it {shortage}. `agentrl-wb doctor` shows what takes it.")
+        notes.append(f"{wanted.name} may run out of memory: {_shortage(taken)}. See `agentrl-wb doctor`.")
     return notes
 
 
