@@ -162,7 +162,6 @@ def test_auto_knows_the_families_that_need_care(monkeypatch, machine, config, ex
         (T4, "qwen3", {"dtype": "bfloat16", "sampler": "vllm"}, 'Use dtype="float16"'),
         (T4, "gemma2", {"dtype": "float16", "sampler": "vllm"}, "does not run gemma2 in float16"),
         (T4, "qwen3_moe", {"load_in_4bit": True}, "a mixture of dtypes"),
-        (H100, "qwen3", {"device": "cpu", "dtype": "float16", "backend": "unsloth"}, "float16 on a CPU"),
         (H100, "qwen3", {"engine_kwargs": {"kv_cache_dtype": "fp8"}}, "would not pass kv_cache_dtype"),
     ],
 )

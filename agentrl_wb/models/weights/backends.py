@@ -101,8 +101,7 @@ def _obstacle(package: str, device: str, dtype: str, model_type: str) -> str:
     if dtype == "float16" and refuses_float16(package, model_type):
         return f'{package} does not run {model_type} in float16, where it overflows. Use dtype="auto".'
     if device == "cpu":
-        no_float16 = package == "unsloth" and dtype == "float16"
-        return 'unsloth does not use float16 on a CPU. Use dtype="auto".' if no_float16 else ""
+        return ""
     if torch.cuda.get_device_capability(device) < (7, 0):
         return f"{package} needs a GPU of compute capability 7.0 or more. {plain}"
     if dtype == "bfloat16" and not _has_bfloat16(device):
