@@ -115,7 +115,7 @@ def _add_and_normalise(residual: Tensor, update: Tensor, *, weight: Tensor, epsi
 
 
 def _rotated(qkv: Tensor, cos: Tensor, sin: Tensor, *, heads: int, norms: Tensor | None, epsilon: float) -> Tensor:
-    """The first `heads` heads of `qkv`, which are its queries and keys, after their `norms` and the rotary embedding."""
+    """The queries and keys, which are the first `heads` of `qkv`, after their `norms` and the rotary embedding."""
     x = qkv.unflatten(1, (-1, 2 * cos.shape[1]))[:, :heads]
     if norms is not None:
         x = _normalised(x, norms, epsilon)
