@@ -152,22 +152,22 @@ def jitted_kernel() -> Any:
     return triton.jit(_attention_kernel, do_not_specialize=["layer", "window"])
 
 
-def kernel_constants(queries: Tensor, keys: Tensor) -> dict[str, int]:
-    """The sizes for which the kernel is compiled."""
+def kernel_constants(queries: Tensor, keys: Tensor, capability: int) -> dict[str, int]:
+    """The sizes for which the kernel is compiled, on a card of this major compute `capability`."""
 
     def padded(size: int) -> int:
         return max(16, 1 << (size - 1).bit_length())
 
     _, heads, width = keys.shape
     group = queries.shape[1] // heads
-    stretch = 2**14 // (padded(width) * keys.element_size())
+    has_tensor_cores = capability >= 8 and keys.element_size() == 2
     return {
         "HEADS": heads,
         "GROUP": group,
         "WIDTH": width,
         "PADDED_GROUP": padded(group),
         "PADDED_WIDTH": padded(width),
-        "STRETCH": min(max(stretch, 16), 64),
+        "STRETCH": 64 if has_tensor_cores else 16,
     }
 
 
@@ -178,8 +178,9 @@ def attend_in_triton(
     output = queries.new_empty(queries.shape)
     strides = [tensor.stride(0) for tensor in (queries, keys, values)]
     where = [tables.starts, tables.lengths, tables.pool.addresses, layer, window]
+    capability = torch.cuda.get_device_capability(keys.device)[0] if keys.is_cuda else 8  # the interpreter needs none
     launch = jitted_kernel()[len(keys), keys.shape[1]]
-    launch(queries, keys, values, output, *strides, *where, **kernel_constants(queries, keys))
+    launch(queries, keys, values, output, *strides, *where, **kernel_constants(queries, keys, capability))
     return output
 
 
