@@ -21,6 +21,7 @@ from .chat.codec import Codec
 from .fused_cpu.activations import ActivationCache
 from .fused_cpu.cache import fused_passes, sampling_cache
 from .fused_cpu.stack import FusedDecoder, is_fused
+from .gpu.decoding import StaticDecoding
 from .gpu.flex import FlexTree
 from .gpu.head import GpuHead
 from .local.budget import Budget
@@ -29,6 +30,7 @@ from .local.forward import mode, tapped
 from .local.generation import Draft, completions, generate
 from .local.scores import Scores, score_calls, stock_passes, token_logprobs
 from .local.sessions import MakeDraft, Session, answer
+from .local.tree_cache import TreeCache
 from .served.probes import published
 from .served.serving import CheckedVllm, generate_with
 from .weights.adapters import weights_version
@@ -104,7 +106,7 @@ class LocalEngine(Engine):
 
         def answer_some(requests: Sequence[Request], cache: NoCache) -> list[Call | BaseException]:
             def finish(drafts: list[Draft]) -> list[Call]:
-                generate(drafts, cache, self.head)
+                self._generate(drafts, cache)
                 return [finished.call(base.name, version) for finished in drafts]
 
             return answer(requests, draft or self.draft, finish)
@@ -141,6 +143,9 @@ class LocalEngine(Engine):
         session = Session(model, partial(cache_type, model), self.bound.budget)
         with tapped(model, blocks):
             return np.array(session.run(embed_some, prompts), dtype=np.float64)
+
+    def _generate(self, drafts: list[Draft], cache: NoCache) -> None:
+        generate(drafts, cache, self.head)
 
     def _cache_factory(self, record: ActivationCache | None, version: str) -> Callable[[int], NoCache]:
         """A function from a budget of tokens to an empty cache for sampling."""
@@ -191,16 +196,24 @@ class GpuEngine(LocalEngine):
         *,
         head: GpuHead | None = None,
         flex: FlexTree | None = None,
+        decoding: StaticDecoding | None = None,
     ) -> None:
         super().__init__(bound, tree, cache_type)
         self.head = head or self.head
         self.flex = flex
+        self.decoding = decoding
 
     def score(self, calls: Sequence[Call], activations: ActivationCache | None = None) -> Iterator[Scores]:
         if self.flex is None:
             return super().score(calls)
         passes = partial(self.flex.passes, self.bound.model, self.bound.budget.tokens)
         return score_calls(self.head, self.bound.codec, calls, passes)
+
+    def _generate(self, drafts: list[Draft], cache: NoCache) -> None:
+        if self.decoding is not None and isinstance(cache, TreeCache):
+            self.decoding.generate(drafts, cache, self.head)
+        else:
+            super()._generate(drafts, cache)
 
 # %% ../../nbs/models/01_engine.ipynb #dd134547
 class ServedEngine(Engine):

@@ -16,6 +16,8 @@ from ..core.util.errors import UsageError, log
 from .engine import BoundModel, Engine, FusedCpuEngine, GpuEngine, LocalEngine, ServedEngine
 from .fused_cpu.projections import join_weights
 from .fused_cpu.stack import is_fused
+from .gpu.decoding import StaticDecoding
+from .gpu.decoding_check import checked_decoding
 from .gpu.devices import avoid_cudnn_attention, tries_gpu_paths
 from .gpu.flex import FlexTree
 from .gpu.head import GpuHead
@@ -66,6 +68,7 @@ class EngineSupport:
     gpu: bool = False
     gpu_head: GpuHead | None = None
     flex: FlexTree | None = None
+    decoding: StaticDecoding | None = None
     gpu_fallbacks: tuple[str, ...] = ()  # for each GPU path that is not used, what takes its place and why
 
 
@@ -144,18 +147,29 @@ def _with_gpu_paths(base: Base, support: EngineSupport) -> EngineSupport:
     support = replace(support, fused=False, gpu=True, gpu_fallbacks=tuple(fallbacks))
     return trying_twice(partial(_with_training_paths, base, support), "the start-up check")
 
+
+def _with_static_decoding(base: Base, support: EngineSupport) -> EngineSupport:
+    head = support.gpu_head or base.head
+    decoding, fallback = checked_decoding(base, head, has_tree_cache=support.cache is TreeCache)
+    fallbacks = (*support.gpu_fallbacks, fallback) if fallback else support.gpu_fallbacks
+    return replace(support, decoding=decoding, gpu_fallbacks=fallbacks)
+
 # %% ../../nbs/models/02_selection.ipynb #0141e729
-_CHECKED: weakref.WeakKeyDictionary[Base, dict[tuple[bool, bool], EngineSupport]] = weakref.WeakKeyDictionary()
+_CHECKED: weakref.WeakKeyDictionary[Base, dict[tuple[bool, ...], EngineSupport]] = weakref.WeakKeyDictionary()
 
 
 def engine_support(base: Base, want_tree: bool = True, samples_locally: bool = True) -> EngineSupport:
     """The fastest paths that are right for `base`."""
     results = _CHECKED.setdefault(base, {})
     want_gpu = want_tree and tries_gpu_paths(base.model.device)
-    if (want_tree, want_gpu) not in results:
+    want_decoding = want_gpu and samples_locally
+    wanted = (want_tree, want_gpu, want_decoding)
+    if wanted not in results:
         support = trying_twice(partial(_check_paths, base, want_tree), "the start-up check")
-        results[want_tree, want_gpu] = _with_gpu_paths(base, support) if want_gpu else support
-    support = results[want_tree, want_gpu]
+        if want_gpu:
+            support = _with_gpu_paths(base, support)
+        results[wanted] = _with_static_decoding(base, support) if want_decoding else support
+    support = results[wanted]
     for fallback in support.gpu_fallbacks:
         log.warning("%s %s.", base.name, fallback)
     if want_tree and not support.tree:
@@ -171,7 +185,9 @@ def select_engine(
     """The fastest local engine that `support` allows. With `vllm`, that engine scores and vLLM samples."""
     local: Engine
     if support.gpu:
-        local = GpuEngine(bound, support.tree, support.cache, head=support.gpu_head, flex=support.flex)
+        local = GpuEngine(
+            bound, support.tree, support.cache, head=support.gpu_head, flex=support.flex, decoding=support.decoding
+        )
     elif support.fused:
         local = FusedCpuEngine(bound, support.cache, gradient_checkpointing)
     else:

@@ -20,13 +20,12 @@ from .decode_blocks import DecodeStack, layout_of
 from .graphs import Task, Wrap, captured
 from .slot_attention import SlotTables
 from ..local.generation import Draft
-from ..local.head import Draw, Head
+from ..local.head import BARRED, Draw, Head
 from ..local.tree_cache import Slots
 
 STEPS = 8  # tokens in a burst
 SIZES = (8, 16, 32, 64, 128)  # the numbers of rows for which a graph may be captured
 _SECTION = 512  # ids
-_PADDING = -1e20  # a logit; it is finite, as 0 * -inf would put NaN into the entropy
 
 # %% ../../../nbs/models/gpu/08_decode_step.ipynb #d3b17c40
 def _first_to_reach(masses: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,7 +39,7 @@ def _first_to_reach(masses: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
 def _draw(logits: Tensor, uniforms: Tensor, is_greedy: Tensor) -> tuple[Tensor, Tensor]:
     """A token for each row, and `[rows, 2]` with its log-prob and the row's entropy."""
     padding = -logits.shape[1] % _SECTION
-    sections = torch.nn.functional.pad(logits, (0, padding), value=_PADDING).unflatten(1, (-1, _SECTION))
+    sections = torch.nn.functional.pad(logits, (0, padding), value=BARRED).unflatten(1, (-1, _SECTION))
     peaks = sections.amax(2)
     peak = peaks.amax(1, keepdim=True)
     shifted = sections - peak[:, :, None]

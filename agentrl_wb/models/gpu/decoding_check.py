@@ -16,7 +16,8 @@ from ...core.util.interrupts import interruptible
 from ..chat.codec import Codec
 from .decode_blocks import why_not_static
 from .decode_step import STEPS, Decoder
-from .decoding import PLAIN_DECODING, StaticDecoding, decode, raised
+from .decoding import PLAIN_DECODING, StaticDecoding, decode
+from .devices import described
 from .graphs import Wrap, fused, unfused
 from ..local.forward import mixed_precision, mode
 from ..local.generation import Draft, add_tokens
@@ -87,7 +88,7 @@ def _fault(base: Base, head: Head, wrap: Wrap) -> str:
         with interruptible():
             gap = decoding_gap(base, head, wrap)
     except Exception as error:  # a compiler or a driver may fail in any way
-        return raised(error)
+        return f"it raised {described(error)}"
     return "" if gap <= TOLERANCE[base.model.dtype] else f"its log-probs are off by {gap:.2g} nats"
 
 
