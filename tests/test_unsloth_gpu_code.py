@@ -57,7 +57,7 @@ def gpu_code():
 )
 def test_it_samples_with_a_cache_and_trains_on_few_tokens(family, dtype, packing, tolerance, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    name = tiny_model(family, tokenizer_of=wb.pocket().name, max_position_embeddings=CONTEXT)
+    name = tiny_model(family, max_position_embeddings=CONTEXT)
     options = {"backend": "unsloth", "dtype": dtype, "packing": packing, "gradient_checkpointing": True}
     policy = perturbed(wb.Policy(name, device="cpu", lora_layers=0.5, **options))
     assert is_hand_written(policy.base.model)
