@@ -148,7 +148,12 @@ class SameTasks(wb.Curriculum):
 
 def report_paths(policy: wb.Policy, seconds: float, report: Report) -> None:
     support = policy.support
-    paths = {"token tree": support.tree}
+    paths = {
+        "token tree": support.tree,
+        "FlexAttention": support.flex is not None,
+        "GPU head": support.gpu_head is not None,
+        "static decoding": support.decoding is not None,
+    }
     outcomes = ", ".join(f"{name} {'passed' if passed else 'FELL BACK'}" for name, passed in paths.items())
     report.add(f"started in {seconds:.0f} s: {outcomes}", start_seconds=seconds, paths=paths)
 

@@ -15,3 +15,15 @@ def device():
     GPU_PATHS_ON.add("cpu")
     yield "cpu"
     GPU_PATHS_ON.discard("cpu")
+
+
+@pytest.fixture
+def fallbacks(device, caplog):
+    """A function that gives the engines' warnings so far. A CPU is not expected to have FlexAttention."""
+    harmless = ["No learning signal", "not FlexAttention"] if device == "cpu" else ["No learning signal"]
+
+    def so_far():
+        warnings = [record.getMessage() for record in caplog.records if record.name == "agentrl_wb"]
+        return [warning for warning in warnings if not any(words in warning for words in harmless)]
+
+    return so_far

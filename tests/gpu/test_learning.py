@@ -37,7 +37,7 @@ class Spiking(wb.losses.Likelihood):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_the_pocket_model_learns(device, dtype, tmp_path):
+def test_the_pocket_model_learns(device, dtype, fallbacks, tmp_path):
     policy = pocket_on(device, dtype)
     run = trainer_of(policy, tmp_path).fit(STEPS, progress=False)
     random_play, expert = PROBE.anchors()
@@ -46,6 +46,7 @@ def test_the_pocket_model_learns(device, dtype, tmp_path):
     print(f"\nIn {dtype}, the probe's score rose from {untrained:.2f} to {trained:.2f}.")
     assert untrained < 0.1 and trained > 0.3
     assert not run.metrics["skipped"].any() and run.metrics["logprob_gap"].max() < 0.1
+    assert fallbacks() == []
 
 
 def test_an_overflowed_step_is_skipped_and_the_run_resumes(device, tmp_path, caplog):

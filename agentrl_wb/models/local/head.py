@@ -19,7 +19,7 @@ from ...core.util.errors import WorkbenchError
 Allowed: TypeAlias = tuple[int, ...] | None  # the ids that a position may take; None is the whole vocabulary
 Draw: TypeAlias = tuple[int, float, float]  # a sampled id, its log-prob, and the entropy at its position
 BARRED = -1e20  # the logit of an id that is not allowed; it is finite, as 0 * -inf would put NaN into the entropy
-NAN_LOGITS = 'The model gave NaN logits. Try a lower lr, or dtype="float32".'
+NAN_LOGITS = 'The model gave NaN logits. Try a lower lr, or dtype="float32": some models overflow in float16.'
 
 # %% ../../../nbs/models/local/01_head.ipynb #bc6f767f
 def times_transposed(x: Tensor, weight: Tensor) -> Tensor:
