@@ -107,10 +107,11 @@ test-gpu:
 bench-gpu:
 	@PYTHONPATH="$(CURDIR)" HF_HUB_OFFLINE=1 "$(PYTHON)" benchmarks/gpu.py $(ARGS)
 
-# The same two, with only the packages of a bare CUDA machine, and an empty cache of models.
+# The same two on the CPU, with only the packages of a bare CUDA machine, and an empty cache of models.
 test-bare: setup
 	@scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && "$(BIN)/python" tests/gpu/bare.py "$$scratch" \
-	&& HF_HOME="$$scratch/hub" HF_HUB_CACHE="$$scratch/hub" $(MAKE) --keep-going test-gpu bench-gpu PYTHON="$$scratch/bin/python"
+	&& HF_HOME="$$scratch/hub" HF_HUB_CACHE="$$scratch/hub" CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 \
+	$(MAKE) --jobs 2 --keep-going test-gpu bench-gpu PYTHON="$$scratch/bin/python"
 
 # The back ends' requirements exclude each other's and the pinned ones, so each gets an environment. pip takes many
 # minutes to resolve them, and uv seconds. CONTRIBUTING.md says where torch's CPU build comes from.
