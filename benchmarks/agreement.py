@@ -54,7 +54,8 @@ def measure(name: str, model: str, folder: str) -> str:
 def main() -> None:
     print("| Model | Tree, rows: log-probs | Tree, rows: gradient | Sampler, trainer | Trainer, peft |")
     print("|---" * 5 + "|")
-    tiny = {f"tiny {kind}": tiny_model(kind) for kind in ("llama", "qwen3", "gemma", "gemma2", "gemma3_text", "gpt2")}
+    kinds = ("llama", "qwen3", "gemma", "gemma2", "gemma3_text", "mistral", "gpt2")
+    tiny = {f"tiny {kind}": tiny_model(kind) for kind in kinds}
     for name, model in (tiny | {"SmolLM2-135M": MODEL}).items():
         with tempfile.TemporaryDirectory() as folder:
             print(measure(name, model, folder), flush=True)

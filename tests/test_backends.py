@@ -12,6 +12,7 @@ from statistics import mean
 
 import pytest
 import torch
+from counting import LIMIT, Uneven, likelihood_gradient, row_tokens
 from helpers import SMOL, Chat, Guess, flat, perturbed, sampled_logprobs, tiny_model
 from safetensors.torch import load_file, save_file
 from scipy import stats
@@ -142,6 +143,14 @@ def test_each_step_samples_from_the_weights_of_the_last(real, train, server):
     if not real.base.placement.four_bit:
         plain = run.policy(backend="transformers", sampler="local")
         assert gap(plain, wb.rollout(saved, Chat(turns=1), 1, 2, sampling=SHORT)) < tolerance(real)
+
+
+@pytest.mark.parametrize("choices", [None, ["north", "go west"]], ids=["free_text", "choices"])
+def test_a_step_trains_on_about_one_row_for_each_episode(real, choices):
+    assert real.support.tree, real.support.reason
+    rollouts = wb.rollout(real, Uneven(choices), 2, 2, sampling=wb.Sampling(max_new_tokens=3))
+    _, tokens = likelihood_gradient(real, rollouts)
+    assert 0.3 < tokens / row_tokens(rollouts) <= LIMIT
 
 
 def test_an_adapter_that_loads_and_does_nothing_is_caught(real, monkeypatch):

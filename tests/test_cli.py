@@ -61,7 +61,7 @@ def test_play():
     assert output.count("Guess my number") == 1 and "reward" in output.splitlines()[-1]
 
 
-@pytest.mark.parametrize(("architecture", "tree"), [("llama", "in use"), ("gemma2", "not used, as it has sliding")])
+@pytest.mark.parametrize(("architecture", "tree"), [("gemma2", "in use"), ("mamba", "not used, as ")])
 def test_doctor(architecture, tree):
     output = call("doctor", "--model", tiny(architecture))
     assert line(output, "tree").startswith(tree) and "torch" in line(output, "versions") and "Ready" in output

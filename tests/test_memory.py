@@ -30,7 +30,7 @@ def cramped(folder, tokens=10**6, rows=10**6, training=(False, True)):
     return policy
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma", "gemma2"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "bloom"])
 @pytest.mark.parametrize("limits", [{"tokens": 130, "training": [True]}, {"tokens": 130}, {"rows": 2}], ids=str)
 def test_a_run_that_runs_out_of_memory_gets_the_same_result(train, tmp_path, caplog, architecture, limits):
     folder, options = tiny_model(architecture), {"sampling": SAMPLING, "losses": [wb.losses.Clipped(), wb.losses.KL()]}

@@ -85,8 +85,9 @@ def _passes(gap_of: Callable[[Probe], float], probe: Probe) -> bool:
     return measured(gap_of, probe)[0] <= TOLERANCE[probe.model.dtype]
 
 
-def _gradient_fault(base: Base, probe: Probe) -> str:
+def _gradient_fault(base: Base) -> str:
     """What is wrong with the tree's gradient, or an empty string."""
+    probe = Probe(base, narrowed=False)  # a narrow window magnifies the rounding of a gradient
     gap, error = measured(partial(tree_gradient_gap, base), probe)
     if error:
         return f"the tree's backward pass raised {error}"
@@ -102,7 +103,7 @@ def _check_tree(base: Base) -> EngineSupport:
         return EngineSupport(False, cache, f"the tree raised {error}")
     if gap > TOLERANCE[probe.model.dtype]:
         return EngineSupport(False, cache, f"the tree's log-probs are off by {gap:.2g} nats")
-    fault = _gradient_fault(base, probe) if base.placement.backend == "unsloth" else ""
+    fault = _gradient_fault(base) if base.placement.backend == "unsloth" else ""
     if fault:
         return EngineSupport(False, cache, fault)
     fusable = cache is TreeCache and is_fused(probe.model) and not has_window(probe.model.config)
