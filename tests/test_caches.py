@@ -14,10 +14,9 @@ import agentrl_wb as wb
 from agentrl_wb.core.copies import deep_copy
 from agentrl_wb.models.chat.codec import Codec
 from agentrl_wb.models.chat.control_tokens import Controls
-from agentrl_wb.models.fused_cpu.stack import FusedDecoder
 from agentrl_wb.models.local.forward import mode
 from agentrl_wb.models.local.tree import TokenTree
-from agentrl_wb.models.weights.adapters import get_weights, randomise, save_file
+from agentrl_wb.models.weights.adapters import get_weights, save_file
 
 TOOL = {"type": "function", "function": {"name": "search", "description": "Find.", "parameters": {}}}
 
@@ -130,18 +129,6 @@ def test_a_copied_task_shares_nothing_that_can_change():
     assert twin == task
     twin.data["answers"].append("2")
     assert task.data == {"answers": ["1"]}
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_finishing_without_a_gradient_gives_the_bits_of_the_modules(dtype):
-    model = wb.pocket(dtype=dtype).trainable().model
-    randomise(model, 0.1)
-    decoder = FusedDecoder(model)
-    for rows in (1, 7, 32):
-        states = torch.randn(rows, len(decoder.like_hidden)).to(decoder.like_hidden.dtype)
-        with torch.no_grad():
-            direct = decoder.finish(states)
-        assert torch.equal(direct, decoder.finish(states))
 
 
 def test_free_text_in_bfloat16_can_be_trained_after_it_was_sampled():

@@ -14,10 +14,13 @@ from helpers import SMOL, Chat, flat, gradient, mixed_rollouts, perturbed, sampl
 
 import agentrl_wb as wb
 from agentrl_wb.core.sampler import Request
-from agentrl_wb.models.fused_cpu import blocks, recording
+from agentrl_wb.models.fused_cpu import backward, blocks, packing, recording
 from agentrl_wb.models.fused_cpu.activations import ActivationCache
 from agentrl_wb.models.fused_cpu.attention import Attention
+from agentrl_wb.models.fused_cpu.cache import FusedCache
+from agentrl_wb.models.fused_cpu.sparse_attention import SparseAttention
 from agentrl_wb.models.fused_cpu.stack import FusedDecoder, is_fused
+from agentrl_wb.models.local.head import Head
 from agentrl_wb.models.local.tree_cache import TreeCache
 from agentrl_wb.models.weights import adapters
 from agentrl_wb.train.learner import Learner
@@ -135,7 +138,7 @@ def test_a_wrong_block_is_caught_at_start_up(monkeypatch):
     assert support.tree and not support.fused
 
 
-@pytest.mark.parametrize(("limit", "again"), [(2**29, set()), (2**16, {"top"}), (0, {"top"})])
+@pytest.mark.parametrize(("limit", "again"), [(2**29, set()), (2**14, {"top"}), (0, {"top"})])
 def test_the_activation_cache_saves_work(policy, limit, again, monkeypatch):
     def play(policy):
         rollouts = courier(policy)
@@ -163,13 +166,103 @@ def test_the_activation_cache_saves_work(policy, limit, again, monkeypatch):
     ],
     ids=["rows and another's calls", "two rollouts", "a part", "one token"],
 )
-@pytest.mark.parametrize(("slack", "group"), [(4096, 1100), (4096, 1), (0, 1100)])
-def test_whatever_is_cached_the_gradient_is_the_same(play, slack, group, monkeypatch):
+@pytest.mark.parametrize(("slack", "piece"), [(4096, 512), (4096, 7), (0, 512)])
+def test_whatever_is_cached_the_gradient_is_the_same(play, slack, piece, monkeypatch):
     monkeypatch.setattr(TreeCache, "slack", slack)
-    monkeypatch.setattr(recording, "_GROUP", group)
+    monkeypatch.setattr(backward, "_MLP_ROWS", piece)
+    monkeypatch.setattr(backward, "_STRETCH", piece)
     policy = perturbed(wb.Policy(tiny("llama"), dtype="float32", device="cpu", lora_layers=0.5, pass_tokens=64))
     rollouts, found = reusing_gradient(policy, play)
     assert_autograds(found, policy, rollouts)
+
+
+def chat(policy, temperature=1.0):
+    return wb.rollout(policy, Chat(), 2, 4, sampling=wb.Sampling(max_new_tokens=6, temperature=temperature))
+
+
+@pytest.mark.parametrize("share_of_nodes", [0, 0.6, 1])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+def test_the_gradient_is_the_same_however_many_nodes_keep_their_products(architecture, share_of_nodes, monkeypatch):
+    policy = perturbed(wb.Policy(uneven(architecture), dtype="float32", device="cpu", lora_layers=1.0))
+    rollouts = courier(policy)
+    calls = [call for episode in rollouts.episodes for call in episode.calls]
+    nodes = len({tuple(call.prompt_ids[: end + 1]) for call in calls for end in range(len(call.prompt_ids))})
+    bytes_per_node = 4 * (3 * 64 + 2 * 128 + 2 * 32)
+    monkeypatch.setattr(recording.Recording, "optional_bytes", int(share_of_nodes * nodes * bytes_per_node))
+    rollouts, found = reusing_gradient(policy, courier)
+    assert_autograds(found, policy, rollouts)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.5, 1])
+@pytest.mark.parametrize("sparse_cost", [0, 1000])
+def test_free_text_is_trained_without_making_its_logits_again(temperature, sparse_cost, monkeypatch):
+    monkeypatch.setattr(FusedCache, "sparse_cost", sparse_cost)
+    policy = perturbed(wb.Policy(uneven("qwen3"), dtype="float32", device="cpu", pass_tokens=1024))
+    activations = policy.engine.new_activations()
+    rollouts = chat(policy._reusing(activations), temperature)
+    calls = [call for episode in rollouts.episodes for call in episode.calls]
+    weights = [weight for weight in policy.model.parameters() if weight.requires_grad]
+
+    def results(passes):
+        (scores,) = passes
+        gradients = torch.autograd.grad(scores.logp.sum(), weights)
+        by_call = [row for _, rows in sorted(scores.spans.items()) for row in rows]
+        return scores.logp[by_call], scores.entropy[by_call], torch.cat([part.ravel() for part in gradients])
+
+    expected = results(stock(policy).scores(calls))
+    monkeypatch.setattr(Head, "logits", lambda *args, **kwargs: pytest.fail("The logits were made again."))
+    found = results(policy.engine.score(calls, activations))
+    torch.testing.assert_close(found[:2], expected[:2], atol=1e-4, rtol=0)
+    assert (found[2] - expected[2]).norm() < 1e-4 * expected[2].norm()
+
+
+def test_the_entropy_of_remembered_decisions_has_its_gradient():
+    policy = perturbed(wb.Policy(tiny("llama"), dtype="float32", device="cpu"))
+    rollouts, found = reusing_gradient(policy, chat)
+    assert_autograds(found, policy, rollouts)
+
+
+def test_a_gradient_of_zero_goes_through_no_block(policy, monkeypatch):
+    policy = perturbed(policy)
+    (scores,) = policy.scores(courier(policy).episodes[0].calls)
+    monkeypatch.setattr(blocks.Half, "backward", lambda *args: pytest.fail("A block went backward."))
+    weights = [weight for weight in policy.model.parameters() if weight.requires_grad]
+    assert not any(part.any() for part in torch.autograd.grad(0 * scores.logp.sum(), weights))
+
+
+def test_wrong_sparse_attention_is_caught_at_start_up(monkeypatch):
+    monkeypatch.setattr(SparseAttention, "forward", lambda self, queries, keys, values: queries)
+    support = wb.Policy(tiny_model("llama"), dtype="float32", device="cpu").support
+    assert support.tree and not support.fused
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("published_in", [torch.float32, torch.bfloat16])
+def test_packed_weights_give_the_plain_product(dtype, published_in):
+    draws = torch.Generator().manual_seed(0)
+    weights = (0.02 * torch.randn(577, 300, generator=draws)).to(published_in).to(dtype)
+    for rows in (1, 7, 32, 100):
+        x = torch.randn(rows, 577, generator=draws).to(dtype)
+        expected = x.double() @ weights.double()
+        error = (packing.packed(weights)(x) - expected).norm() / expected.norm()
+        assert error < 8 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("kernel", [lambda *args: torch.ops.quantized.no_such_kernel(), lambda _, x: x[:, :300]])
+def test_a_kernel_that_is_missing_or_wrong_gives_way_to_the_plain_product(kernel, monkeypatch):
+    monkeypatch.setattr(packing, "_fbgemm_product", kernel)
+    weights = torch.ones(577, 300)
+    assert packing.packed(weights)(torch.ones(2, 577)).unique().tolist() == [577]
+
+
+def test_frozen_weights_that_a_user_edits_are_packed_again(monkeypatch):
+    monkeypatch.setattr(packing, "_SMALLEST_MATRIX", 0)
+    policy = wb.Policy(tiny_model("llama"), dtype="float32", device="cpu")
+    chat(policy)
+    policy.model.model.layers[0].mlp.down_proj.weight.data[3] = 0
+    policy.model.lm_head.weight.data *= 0.5
+    rollouts = chat(policy)
+    assert flat(stock(policy).logprobs(rollouts)) == pytest.approx(sampled_logprobs(rollouts), abs=1e-4)
 
 
 def test_a_pass_that_failed_is_not_trained_on(policy, monkeypatch):

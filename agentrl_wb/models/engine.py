@@ -19,7 +19,8 @@ from ..core.records import Call
 from ..core.sampler import Answer, Listing, Request
 from .chat.codec import Codec
 from .fused_cpu.activations import ActivationCache
-from .fused_cpu.cache import fused_passes, sampling_cache
+from .fused_cpu.cache import FusedCache, fused_passes, sampling_cache
+from .fused_cpu.head import FusedHead
 from .fused_cpu.stack import FusedDecoder, is_fused
 from .gpu.decoding import StaticDecoding
 from .gpu.flex import FlexTree
@@ -171,7 +172,14 @@ class FusedCpuEngine(LocalEngine):
         if activations is not None and not activations.is_of(bound.model, bound.version):
             activations = None
         passes = partial(fused_passes, bound.model, bound.budget.tokens, activations)
-        return score_calls(bound.base.head, bound.codec, calls, passes)
+        head = FusedHead(self.head, None if activations is None else activations.recording)
+        return score_calls(head, bound.codec, calls, passes)
+
+    def _generate(self, drafts: list[Draft], cache: NoCache) -> None:
+        if isinstance(cache, FusedCache) and cache.decoder.packs:
+            generate(drafts, cache, FusedHead(self.head, cache.recording))
+        else:
+            super()._generate(drafts, cache)
 
     def _scores_fused(self) -> bool:
         return not self.gradient_checkpointing and is_fused(self.bound.model)

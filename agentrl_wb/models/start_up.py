@@ -97,6 +97,7 @@ def fused_gap(probe: Probe) -> float:
         return only_pass.states(sequences, places)
 
     cache = FusedCache(FusedDecoder(probe.model), PROBE_BUDGET)
+    cache.sparse_cost = 0  # the probe is too small to take that path by itself
     return max(scoring_gap(probe, fused_states), sampling_gap(probe, cache))
 
 

@@ -102,7 +102,7 @@ class TreeCache(NoCache):
         unfinished = [index for index, end in enumerate(ends) if end >= size_before]
         computed = np.arange(len(self.tree)) < size_before
         cached = [int(computed[paths[index]].sum()) for index in unfinished]
-        for batch in split_tree([sequences[index] for index in unfinished], self.budget, cached):
+        for batch in self.passes([sequences[index] for index in unfinished], cached):
             batch_sequences = [sequences[unfinished[item]] for item in batch]
             batch_paths = [paths[unfinished[item]] for item in batch]
             nodes = self.tree.union(batch_paths)
@@ -111,6 +111,10 @@ class TreeCache(NoCache):
                 self.run_tree(batch_sequences, batch_paths, new, old=nodes[computed[nodes]])
                 computed[new] = True
         return self.slots.hidden.index_select(0, torch.tensor(ends, device=self.slots.hidden.device))
+
+    def passes(self, sequences: Sequence[list[int]], cached: list[int]) -> list[list[int]]:
+        """The indices of the `sequences` in each pass. `cached` counts the tokens of each that are computed."""
+        return split_tree(sequences, self.budget, cached)
 
     def run_tree(self, sequences: Sequence[list[int]], paths: list[NodePath], new: np.ndarray, old: np.ndarray) -> None:
         """Fill the slots of the nodes `new`. With the nodes `old`, they make up the `paths` of `sequences`."""
