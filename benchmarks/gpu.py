@@ -38,7 +38,7 @@ LEAST_SPEED_UP = 3
 TIMED_STEPS = 2
 SHORT_REPLY = 9  # tokens; decoding is timed as the difference between a long reply and this one
 # The arms run in this order. Each must end so many seconds after the start, so it inherits what the earlier ones saved.
-DEADLINES = {"baseline": 120, "fast": 360, "plain": 450}
+DEADLINES = {"baseline": 110, "fast": 345, "plain": 430}
 
 
 @dataclass(frozen=True)

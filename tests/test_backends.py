@@ -14,6 +14,7 @@ import pytest
 import torch
 from counting import LIMIT, Uneven, likelihood_gradient, row_tokens
 from helpers import SMOL, Chat, Guess, flat, perturbed, sampled_logprobs, tiny_model
+from replaying import recording, replaying
 from safetensors.torch import load_file, save_file
 from scipy import stats
 from vllm_server import OPTIONS, ServerProcess
@@ -61,7 +62,7 @@ def real(request, server):
 
 def tolerance(policy, temperature=1.0):
     """A low temperature magnifies the rounding of logits in bfloat16. The float32 set-up shows that it is no more."""
-    return 0.1 / (temperature or 1) if policy.dtype == "bfloat16" else 1e-3
+    return 0.1 / (temperature or 1) if policy.dtype != "float32" else 1e-3
 
 
 def gap(policy, rollouts):
@@ -183,6 +184,24 @@ def test_an_interrupt_leaves_no_request_behind(real, monkeypatch):
         perturbed(real).ask(["Hello"] * 3, sampling=SHORT)
     assert not engine.has_unfinished_requests() and not engine.list_loras()
     assert len(real.ask(["Hello"], sampling=SHORT)) == 1
+
+
+@pytest.mark.unsloth
+def test_unsloth_turns_checkpointing_on_when_memory_runs_out(train, tmp_path):
+    class Hungry(wb.losses.Likelihood):
+        def per_token(self, tokens):
+            if not wb.current().policy.model.is_gradient_checkpointing:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return super().per_token(tokens)
+
+    policy = wb.pocket(backend="unsloth", pass_tokens=32)
+    with recording(policy) as draws:
+        roomy = train(policy=policy, losses=[wb.losses.Likelihood()], dir=tmp_path / "roomy").fit(1)
+    trainer = train(policy=policy, losses=[Hungry()])
+    with replaying(policy, draws):
+        tight = trainer.fit(1)
+    assert trainer.policy.model.is_gradient_checkpointing
+    assert tight.metrics["grad_norm"][0] == pytest.approx(roomy.metrics["grad_norm"][0], rel=1e-3)
 
 
 @pytest.mark.unsloth

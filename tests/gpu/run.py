@@ -17,7 +17,7 @@ import torch
 
 FOLDER = Path(__file__).resolve().parent
 ROOT = FOLDER.parents[1]
-SECONDS = 450
+SECONDS = 430
 PYTEST = ["-m", "pytest", "-v", "--tb=short", "--no-header", "--capture=tee-sys", "-m", "not (unsloth or vllm or gpu)"]
 NOTHING_SELECTED = 5  # pytest's exit status
 

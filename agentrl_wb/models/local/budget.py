@@ -67,17 +67,29 @@ def free_cached_memory() -> None:
         torch.mps.empty_cache()
 
 
+@dataclass(frozen=True)
+class _RanOut:
+    cause: str
+
+
+def _attempt(work: Callable[[], T]) -> T | _RanOut:
+    """The result of `work()`. An error for lack of memory is not kept, as its traceback holds the attempt's tensors."""
+    try:
+        return work()
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
+        return _RanOut(cause_of(error))
+
+
 def trying_twice(work: Callable[[], T], what: str) -> T:
     """The result of `work()`, which is tried once more if memory runs out. `what` names the work in the error."""
     for _ in range(2):
-        try:
-            return work()
-        except Exception as error:
-            if not out_of_memory(error):
-                raise
-            cause = cause_of(error)
-        free_cached_memory()  # outside the handler, whose traceback holds the attempt's tensors
-    raise OutOfMemory(f"Out of memory in {what}. {ADVICE}", cause)
+        outcome = _attempt(work)
+        if not isinstance(outcome, _RanOut):
+            return outcome
+        free_cached_memory()
+    raise OutOfMemory(f"Out of memory in {what}. {ADVICE}", outcome.cause)
 
 # %% ../../../nbs/models/local/08_budget.ipynb #4652afda
 @dataclass
@@ -92,18 +104,15 @@ class Budget:
         tokens_before = self.tokens
         replies_before = self.replies
         while True:
-            try:
-                return work()
-            except Exception as error:
-                if not out_of_memory(error):
-                    raise
-                cause = cause_of(error)
-            undo()  # outside the handler, whose traceback holds the attempt's tensors
+            outcome = _attempt(work)
+            if not isinstance(outcome, _RanOut):
+                return outcome
+            undo()
             free_cached_memory()
             if self.tokens <= _FLOOR and min(replies, self.replies) == 1:
                 self.tokens = tokens_before
                 self.replies = replies_before
-                raise OutOfMemory(f"{EVEN_WITH_ONE} {ADVICE}", cause)
+                raise OutOfMemory(f"{EVEN_WITH_ONE} {ADVICE}", outcome.cause)
             self._halve(replies)
 
     def _halve(self, replies: int) -> None:
