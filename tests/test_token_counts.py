@@ -51,7 +51,7 @@ def test_each_family_trains_on_about_one_row_for_each_episode(family, options):
     assert sampled_logprobs(free) == pytest.approx(logprobs, abs=1e-4)
     assert flat(policy.logprobs(free)) == pytest.approx(logprobs, abs=1e-4)
 
-    for pass_tokens in (default_tokens("cpu"), default_tokens("cuda"), 32):  # every episode is longer than the last
+    for pass_tokens in (default_tokens("cpu"), default_tokens("cuda"), 32):  # every episode is longer than 32
         policy.pass_tokens = pass_tokens
         found, tokens = likelihood_gradient(policy, free)
         assert (found - expected).norm() < 1e-4 * expected.norm()

@@ -1,7 +1,7 @@
 """unsloth's GPU code, run on the CPU: its loader, hand-written forward passes, fused LoRA and Triton kernels.
 
-The kernels run in Triton's interpreter, which is slow. Only code that asks the device about itself, or allocates memory on
-it, is replaced. unsloth chooses its back end when it is imported, so `make test-backends` gives this file a process.
+The kernels run in Triton's interpreter, which is slow. Only code that asks the device about itself, or allocates memory
+on it, is replaced. unsloth chooses its back end when it is imported, so `make test-backends` gives this file a process.
 """
 
 import functools

@@ -186,10 +186,12 @@ def fold(sequences: Sequence[list[int]]) -> tuple[list[list[int]], list[int]]:
     """The sequences that begin no other, as rows, and for each of `sequences` the number of a row that it begins."""
     rows: list[list[int]] = []
     row_of = [0] * len(sequences)
-    # In descending order, a prefix comes straight after the sequences that it begins.
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__, reverse=True):
+    # In sorted order, a prefix comes straight before a sequence that it begins.
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         ids = sequences[index]
-        if not rows or rows[-1][: len(ids)] != ids:
+        if rows and ids[: len(rows[-1])] == rows[-1]:
+            rows[-1] = ids
+        else:
             rows.append(ids)
         row_of[index] = len(rows) - 1
     return rows, row_of
