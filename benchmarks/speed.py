@@ -14,6 +14,7 @@ from statistics import mean
 from subprocess import PIPE, Popen
 from typing import Any
 
+import limit
 import torch
 from workloads import GROUP, LORA_LAYERS, LORA_RANK, LR, TASKS, WAITING, WORKLOADS, Clock, Workload, Writing, tasks_of
 
@@ -28,23 +29,36 @@ CONTINUOUS = {"use_transformers_continuous_batching": True, "transformers_contin
 # Rows affect only the update, and the other settings only sampling, so each candidate tries one of each.
 TRL_CANDIDATES: list[dict[str, Any]] = [{ROWS: 2, **STATIC}, {ROWS: 4}, {ROWS: 8, **CONTINUOUS}]
 TRL_BEST = {ROWS: 2}  # on two CPU cores no candidate is faster, and this needs the least memory
+COLUMNS = ["Workload", "Trainer", "Step", "Sampling", "Update", "First step", "Share of the limit"]
+COLUMNS += ["Row tokens", "Peak memory", "Settings"]
 GROWTH = {"5 turns, group of 4": (5, 4), "50 turns, group of 4": (50, 4), "5 turns, group of 40": (5, 40)}
 
 
 class Clocked(wb.Curriculum):
     """Gives the tasks that TRL gets, and tells the clock when each step begins and when its sampling ends."""
 
-    shared = ("clock",)
+    shared = ("clock", "policy")
+    _unrecorded = ("policy", "rollouts")
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, policy: wb.Policy) -> None:
         self.clock = clock
+        self.policy = policy
+        self.rollouts: wb.Rollouts | None = None
+
+    def end_step(self) -> None:
+        """Stop the clock, and then measure the step's limit."""
+        self.clock.end()
+        if self.rollouts is not None:
+            rate = limit.multiplications_per_second(self.policy)
+            self.clock.steps[-1]["limit"] = limit.multiplications(self.policy, self.rollouts) / rate
 
     def propose(self, tasks: Any, count: int, step: int, seed: int) -> list[wb.Task]:
-        self.clock.end()
+        self.end_step()
         self.clock.begin()
         return tasks_of(step)[:count]
 
     def observe(self, rollouts: wb.Rollouts) -> None:
+        self.rollouts = rollouts
         lasts = [episode.calls[-1] for episode in rollouts.episodes]
         self.clock.sampled(sum(len(call.prompt_ids + call.token_ids) for call in lasts))
 
@@ -58,10 +72,9 @@ def train(workload: Workload, model: str, dtype: str, steps: int, settings: dict
     with tempfile.TemporaryDirectory() as folder:
         options = {"tasks_per_step": TASKS, "group_size": GROUP, "lr": LR, "eval_tasks": 0, "dir": folder} | settings
         sampling = wb.Sampling(max_new_tokens=workload.reply or 16)
-        wb.Trainer(policy, workload.env, sampling=sampling, curriculum=Clocked(clock), **options).fit(
-            steps, progress=False
-        )
-        clock.end()
+        clocked = Clocked(clock, policy)
+        wb.Trainer(policy, workload.env, sampling=sampling, curriculum=clocked, **options).fit(steps, progress=False)
+        clocked.end_step()
 
 
 def work(side: str, name: str, model: str, dtype: str, steps: int | None, settings: dict[str, Any]) -> dict[str, float]:
@@ -93,7 +106,8 @@ def turns(side: str, name: str, args: argparse.Namespace, settings: dict[str, An
             sys.exit(f"{side} failed on {name}:\n{errors.read()}")
     found = json.loads(line)
     times = [found["seconds"], found["sampling"], found["seconds"] - found["sampling"], found["first"]]
-    cells = [name, side, *(f"{value:.2f} s" for value in times), f"{found['tokens']:,.0f}"]
+    share = f"{found['limit'] / found['seconds']:.0%} ({found['limit']:.2f} s)" if "limit" in found else ""
+    cells = [name, side, *(f"{value:.2f} s" for value in times), share, f"{found['tokens']:,.0f}"]
     print("|", " | ".join([*cells, f"{found['gigabytes']:.2f} GB", json.dumps(settings)]), "|", flush=True)
     yield found
 
@@ -118,8 +132,8 @@ def main() -> None:
     args = parser.parse_args()
     if args.work:
         return print(json.dumps(work(*json.loads(args.work))))
-    print("| Workload | Trainer | Step | Sampling | Update | First step | Row tokens | Peak memory | Settings |")
-    print("|---" * 9 + "|")
+    print("|", " | ".join(COLUMNS), "|")
+    print("|---" * len(COLUMNS) + "|")
     ratios = {}
     for name in GROWTH if args.growth else args.workloads:
         if args.growth:
