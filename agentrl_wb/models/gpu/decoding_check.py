@@ -65,7 +65,7 @@ def _probe_drafts(base: Base) -> list[Draft]:
 def decoding_gap(base: Base, head: Head, wrap: Wrap) -> float:
     """The largest of the three mean errors of static decoding. It is infinite if any is NaN."""
     model = attach(base, lora_config(base, rank=8, share=0.5), seed=0)
-    randomise(model, 0.05)
+    randomise(model, 0.1)
     drafts = _probe_drafts(base)
     errors = []
     with mode(model, training=False):
