@@ -157,6 +157,7 @@ test-unsloth: .venvs/unsloth/triton-installed
 test-vllm: .venvs/vllm/installed
 	$(OFFLINE) OMP_NUM_THREADS=1 VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind \
 		.venvs/vllm/bin/pytest -q -m vllm tests/test_backends.py
+	.venvs/vllm/bin/pytest -q -m program tests/gpu/test_slot_attention.py  # only this environment has triton
 
 # An engine keeps its GPU memory until its process ends, so each set-up has a process.
 test-gpu-backends:

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
-import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -4,9 +4,11 @@ import importlib.util
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
+from packaging.version import Version
 
 from agentrl_wb.models.gpu import slot_attention
 from agentrl_wb.models.gpu.slot_attention import Pool, SlotTables, attend_in_torch, attend_in_triton
@@ -59,6 +61,8 @@ def test_the_kernel_attends_and_stores_as_torch_does(device, dtype, heads, group
 @pytest.mark.program
 @pytest.mark.skipif(torch.cuda.is_available() or INTERPRETED, reason="the kernel runs in this process")
 def test_the_kernel_passes_in_the_interpreter():
+    if Version(version("numpy")) >= Version("2.4"):
+        pytest.importorskip("triton", minversion="3.9")  # the interpreter of 3.6 cannot loop with such a numpy
     test = f"{__file__}::test_the_kernel_attends_and_stores_as_torch_does"
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run([sys.executable, "-m", "pytest", "-q", test], env=environment, capture_output=True, text=True)

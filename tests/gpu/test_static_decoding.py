@@ -233,6 +233,13 @@ def test_one_graph_serves_updated_weights_and_other_policies_and_goes_with_the_l
     assert decoder() is None and not shared.decoders
 
 
+def test_graphs_made_in_inference_mode_also_work_outside_it(policy, caplog):
+    with torch.inference_mode():
+        calls = answers(policy, [request(0)])
+    assert_scored_alike(policy, calls + answers(policy, [request(1)]))
+    assert not lines_on_decoding(caplog)
+
+
 def test_training_on_free_text_measures_no_gap(base, bursts, tmp_path):
     class FreeText(wb.Agent):
         def act(self, observation):

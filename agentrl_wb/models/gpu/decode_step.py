@@ -55,7 +55,8 @@ def _draw(logits: Tensor, uniforms: Tensor, is_greedy: Tensor) -> tuple[Tensor, 
     column = torch.where(is_greedy[:, None], within.argmax(1, keepdim=True), column)
 
     logp = within.gather(1, column) - peak - total.log()
-    return (section * _SECTION + column)[:, 0], torch.cat([logp, entropy], dim=1)
+    tokens = (section * _SECTION + column).clamp(max=logits.shape[1] - 1)  # a real id, even from broken logits
+    return tokens[:, 0], torch.cat([logp, entropy], dim=1)
 
 # %% ../../../nbs/models/gpu/08_decode_step.ipynb #dba4dbff
 @dataclass
@@ -132,7 +133,6 @@ class Decoder:
         self.is_stop.zero_()
         self.is_stop[[token for token in stop_ids if token < len(self.is_stop)]] = True
 
-    @_fixed_modes()
     def burst(self, rows: Sequence[Row], slots: Slots) -> list[list[Draw]]:
         """Some more draws for each row, whose new `slots` are filled. Draws past the end of a reply mean nothing."""
         buffers, replay = self._graph(min(size for size in SIZES if size >= len(rows)))
@@ -146,6 +146,7 @@ class Decoder:
             slots.hidden[new_slots] = buffers.hidden[: len(rows)].to(slots.hidden.dtype)
             return buffers.draws(len(rows), steps)
 
+    @_fixed_modes()
     def _graph(self, size: int) -> tuple[_Buffers, Task]:
         if size not in self.graphs:
             buffers = _Buffers(self.stack, size)

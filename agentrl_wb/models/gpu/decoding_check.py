@@ -58,7 +58,8 @@ def _probe_drafts(base: Base) -> list[Draft]:
         Sampling(temperature=0.0, max_new_tokens=STEPS - 2),
         Sampling(temperature=1.25, max_new_tokens=STEPS + 4),
     ]
-    requests = [Request(Ask(text), 0, sampling) for text, sampling in zip(texts, samplings, strict=True)]
+    asks = [Ask([{"role": "user", "content": text}]) for text in texts]
+    requests = [Request(ask, 0, sampling) for ask, sampling in zip(asks, samplings, strict=True)]
     return [Draft(request, codec, base.context) for request in requests]
 
 
