@@ -14,6 +14,7 @@ import pytest
 import torch
 from counting import LIMIT, Uneven, likelihood_gradient, row_tokens
 from helpers import SMOL, Chat, Guess, flat, perturbed, sampled_logprobs, tiny_model
+from machines import CARD_24, H100, T4, pretend
 from replaying import recording, replaying
 from safetensors.torch import load_file, save_file
 from scipy import stats
@@ -22,6 +23,8 @@ from vllm_server import OPTIONS, ServerProcess
 import agentrl_wb as wb
 from agentrl_wb.core.sampler import Request
 from agentrl_wb.models.served import probes, vllm_clients
+from agentrl_wb.models.served.serving import engine_conflict
+from agentrl_wb.models.weights import backends
 
 SETUPS = {
     "unsloth": ("unsloth", {"backend": "unsloth", "gradient_checkpointing": True}),
@@ -216,6 +219,54 @@ state = random.getstate()
 assert policy.trainable(1).version == policy.trainable(1).version != policy.trainable(2).version
 assert random.getstate() == state"""
     subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path)
+
+
+@pytest.mark.unsloth
+def test_a_dtype_that_unsloth_changes_is_refused():
+    with pytest.raises(wb.UsageError, match=r"unsloth loaded .* in torch\.(bfloat16|float32), not float16"):
+        wb.Policy(tiny_model("llama"), backend="unsloth", device="cpu", dtype="float16")
+
+
+@pytest.mark.vllm
+def test_vllm_refuses_float16_for_the_models_that_we_expect():
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+    from vllm.config.model import _is_valid_dtype
+
+    for model_type in CONFIG_MAPPING_NAMES:
+        assert backends.refuses_float16("vllm", model_type) != _is_valid_dtype(model_type, torch.float16), model_type
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("machine", [T4, CARD_24, H100])
+def test_vllm_takes_the_dtype_that_each_card_gets(machine, monkeypatch):
+    for compiled in ("_C_stable_libtorch", "_qutlass_C"):  # the CPU build has no CUDA kernels
+        monkeypatch.setitem(sys.modules, f"vllm.{compiled}", sys)
+    from vllm.platforms.cuda import NonNvmlCudaPlatform
+
+    class Card(NonNvmlCudaPlatform):
+        @classmethod
+        def has_device_capability(cls, capability, device_id=0):
+            return machine.capability >= divmod(capability, 10)
+
+    pretend(monkeypatch, machine)
+    assert getattr(torch, backends.pick_dtype("auto", "cuda")) == Card().supported_dtypes[0]
+
+
+@pytest.mark.vllm
+def test_memory_left_in_vllms_allocator_rules_out_a_colocated_engine(monkeypatch):
+    from vllm.device_allocator.cumem import AllocationData, CuMemAllocator
+
+    colocated = backends.Placement("cuda", "bfloat16", "unsloth", colocated=True)
+    monkeypatch.setattr(CuMemAllocator, "instance", CuMemAllocator())
+    assert not engine_conflict("any", colocated)
+    CuMemAllocator.instance.pointer_to_data[1] = AllocationData((0, 4096, 1, 1), "weights")
+    assert "still holds memory" in engine_conflict("any", colocated)
+
+
+@pytest.mark.vllm
+def test_an_engine_option_that_training_fixes_is_refused():
+    with pytest.raises(wb.UsageError, match="logprobs_mode to be 'processed_logprobs'"):
+        vllm_clients.start_llm(SMOL, "bfloat16", {"logprobs_mode": "raw_logprobs"})
 
 
 @pytest.mark.vllm

@@ -47,17 +47,26 @@ def load_with_unsloth(name: str, placement: Placement, context: int, vllm_option
     """The model, for sequences of up to `context` tokens. `vllm_options` are for a colocated vLLM."""
     if "gpu_memory_utilization" in vllm_options:
         os.environ.setdefault("UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE", "1")  # or standby would choose its own
-    model, _ = import_unsloth(placement).from_pretrained(
-        name,
-        use_exact_model_name=True,  # or it may load another repository's copy
-        max_seq_length=context,
-        dtype=getattr(torch, placement.dtype),
-        load_in_4bit=placement.four_bit,
-        trust_remote_code=False,
-        offload_embedding=False,  # or it may move the embeddings, which every policy shares, to the CPU
-        fast_inference=placement.colocated,
-        **{option: value for option, value in vllm_options.items() if option != "max_model_len"},
-    )
+    unsloth = import_unsloth(placement)
+    try:
+        model, _ = unsloth.from_pretrained(
+            name,
+            use_exact_model_name=True,  # or it may load another repository's copy
+            max_seq_length=context,
+            dtype=getattr(torch, placement.dtype),
+            load_in_4bit=placement.four_bit,
+            trust_remote_code=False,
+            offload_embedding=False,  # or it may move the embeddings, which every policy shares, to the CPU
+            fast_inference=placement.colocated,
+            **{option: value for option, value in vllm_options.items() if option != "max_model_len"},
+        )
+    except OSError:  # a missing file, which the caller explains
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"unsloth could not load {name} ({type(error).__name__}: {error!s:.600}). Restart Python, which frees "
+            'what it took, and try backend="transformers".'
+        ) from error
     _check_loaded(model, name, placement)
     return model
 
