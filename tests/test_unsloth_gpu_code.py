@@ -175,6 +175,7 @@ def colocate(monkeypatch, tmp_path):
         monkeypatch.setenv("UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE", str(int("gpu_memory_utilization" in options)))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: machine.capability)
         monkeypatch.setattr(vllm_utils, "get_mem_info", lambda: (machine.free(), machine.memory))
+        monkeypatch.setattr(llama, "is_bfloat16_supported", lambda: machine.capability >= (8, 0))  # fixed at import
         with pytest.raises(Started) as started:
             with_unsloth.load_with_unsloth(
                 name, backends.Placement("cuda", dtype, "unsloth", colocated=True), 512, options
