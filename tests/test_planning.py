@@ -331,6 +331,23 @@ def test_an_engine_is_woken_once_for_a_rollout_and_says_why_it_cannot_be(monkeyp
         complete([])
 
 
+def test_a_policy_follows_its_plan(monkeypatch, caplog):
+    def start_llm(name, dtype, options):
+        raise wb.UsageError(f"started with {options['gpu_memory_utilization']}")
+
+    cpu = Placement("cpu", "float32")
+    monkeypatch.setattr("agentrl_wb.models.policy.make_plan", lambda wanted: plan)
+    plan = planning.Plan(cpu, "local", checkpointing=True, notes=("A note.",))
+    assert wb.Policy(tiny("llama")).gradient_checkpointing and "A note." in caplog.text
+    assert not wb.Policy(tiny("llama"), gradient_checkpointing=False).gradient_checkpointing
+
+    monkeypatch.setattr(serving, "start_llm", start_llm)
+    plan = planning.Plan(cpu, "vllm", vllm_share=0.45)
+    for options, share in (({}, 0.45), ({"gpu_memory_utilization": 0.2}, 0.2)):
+        with pytest.raises(wb.UsageError, match=f"started with {share}"):
+            wb.Policy(tiny("llama"), engine_kwargs=options)
+
+
 def test_engine_kwargs_without_an_engine_are_not_dropped_in_silence(caplog):
     wb.Policy(tiny("llama"), device="cpu", engine_kwargs={"max_model_len": 64})
     assert "engine_kwargs are not used" in caplog.text

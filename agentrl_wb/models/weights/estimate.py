@@ -117,6 +117,7 @@ class Estimate:
         outside_matrices = (shapes.parameters - shapes.in_matrices) * self._itemsize
         self.weights = outside_matrices + shapes.in_matrices * _matrix_bytes(config, placement)
         self.head_copy = 4 * shapes.in_head if self._itemsize < 4 else 0  # in float32
+        self._keeps_head_copy = not placement.device.startswith("cuda")
         adapter_parameters = rank * self._block_features * self._adapted_blocks
         self.adapter = 4 * 4 * adapter_parameters  # weights, gradients and two moments, in float32
         self.cached = 2 * shapes.blocks * shapes.key_width * self._itemsize  # the keys and values of one token
@@ -134,9 +135,10 @@ class Estimate:
         mask_per_token = 2 * tokens
         training = tokens * (kept_per_token + mask_per_token) * self._itemsize
         sampling = 2.5 * tokens * self.cached
+        kept_copy = self.head_copy if self._keeps_head_copy else 0
         return {
-            "weights": self.weights + self.head_copy,
+            "weights": self.weights + kept_copy,
             "adapter and optimiser": self.adapter,
-            "one sequence": max(training, sampling),
+            "one sequence": max(training, sampling, self.head_copy - kept_copy),
             "workspace": _WORKSPACE,
         }

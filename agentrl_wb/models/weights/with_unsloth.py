@@ -130,7 +130,9 @@ def _spare_frozen_blocks(model: Any) -> None:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     blocks = blocks_of(model)
-    frozen = list(takewhile(lambda block: not any(weight.requires_grad for weight in block.parameters()), blocks))
+    frozen: list[Any] = list(
+        takewhile(lambda block: not any(weight.requires_grad for weight in block.parameters()), blocks)
+    )
     if not frozen or not isinstance(frozen[-1], GradientCheckpointingLayer):  # others are checkpointed all or none
         return
     hooks = model.get_input_embeddings()._forward_hooks
