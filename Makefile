@@ -149,7 +149,7 @@ test-backends: test-unsloth test-vllm
 # templates of a newer trl than unsloth allows.
 test-unsloth: .venvs/unsloth/triton-installed
 	$(OFFLINE) .venvs/unsloth/bin/pytest -q -m unsloth tests/test_backends.py
-	$(OFFLINE) OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venvs/unsloth/triton \
+	$(OFFLINE) OMP_NUM_THREADS=1 TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR)/.venvs/unsloth/triton \
 		.venvs/unsloth/bin/pytest -q -m unsloth tests/test_unsloth_gpu_code.py
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venvs/unsloth/templates .venvs/unsloth/bin/pytest -q -n 2 --dist loadfile \
 		$(foreach name,browser notebooks views real_envs,--ignore tests/test_$(name).py)
