@@ -232,7 +232,7 @@ NEW_FIELDS = {
     "credit/grpo.py": ('    episode_stats: str = "episodes"', "\n    added: tuple = ()"),
     "envs/toys/courier.py": ("choices: bool = True", ", fog: int = 0"),
     "envs/toys/courier.py ": ("fog: int = 0) -> None:", "\n        self._weather = ['fog'] * fog"),
-    "models/policy.py": ("        load_in_4bit: bool = False,", "\n        added: int = 0,"),
+    "models/policy.py": ("        load_in_4bit: bool | None = None,", "\n        added: int = 0,"),
     "models/policy.py ": ('"packing": policy.packing', ', "added": 0'),
     "train/trainer.py": ("        eval_every: int = 10,", "\n        lag: int = 0,"),
     "train/trainer.py ": ('{"policy": reference,', ' "lag": self._arguments["lag"],'),
