@@ -27,7 +27,7 @@ from ..weights.adapters import enable_checkpointing
 from ..weights.loading import Base
 
 # The length of the gradient's error, as a share of the gradient's length.
-GRADIENT_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.2, torch.float16: 0.05}
+GRADIENT_TOLERANCE = {torch.float32: 0.01, torch.bfloat16: 0.1, torch.float16: 0.05}
 
 _StatesAt: TypeAlias = Callable[[Any, Sequence[list[int]], Places], Tensor]
 _TEMPERATURE = 0.9
