@@ -283,7 +283,7 @@ def compiled_graphs(device):
     return lambda: statistics["unique_graphs"] - before
 
 
-SEEDS_AND_WINDOWS = [(0, None), (1, None), (2, 100), (3, None), (5, 300), (6, None), (7, 1), (9, None)]
+SEEDS_AND_WINDOWS = [(0, None), (1, None), (2, 100), (3, None), (5, 300), (6, None), (7, 2), (9, None)]
 
 
 @pytest.mark.program
