@@ -18,9 +18,10 @@ from .fused_cpu.projections import join_weights
 from .fused_cpu.stack import is_fused
 from .gpu.decoding import StaticDecoding
 from .gpu.decoding_check import checked_decoding
-from .gpu.devices import avoid_cudnn_attention, tries_gpu_paths
+from .gpu.devices import tries_gpu_paths
 from .gpu.flex import FlexTree
 from .gpu.head import GpuHead
+from .gpu.plain_attention import avoid_slow_attention
 from .gpu.training_checks import flex_fault, head_fault
 from .local.budget import trying_twice
 from .local.caches import NoCache, RowCache
@@ -49,7 +50,7 @@ def load_for_engines(name: str, placement: Placement, engine_kwargs: Mapping[str
     base = load_base(name, placement, engine_kwargs, rank)
     if placement.backend == "transformers" and placement.dtype != "float16":  # the fused blocks have no autocast
         join_weights(base.model)
-    avoid_cudnn_attention(base.model.device)
+    avoid_slow_attention(base.model.device)
     return base
 
 # %% ../../nbs/models/02_selection.ipynb #1c0700ff
@@ -127,9 +128,9 @@ def _check_paths(base: Base, want_tree: bool) -> EngineSupport:
     return support
 
 # %% ../../nbs/models/02_selection.ipynb #fc5daf10
-def _with_training_paths(base: Base, support: EngineSupport) -> EngineSupport:
+def _with_gpu_paths(base: Base, support: EngineSupport) -> EngineSupport:
     probe = Probe(base)
-    fallbacks = list(support.gpu_fallbacks)
+    fallbacks = []
     head = GpuHead(base.head.layer, base.config)
     if fault := head_fault(probe, head):
         fallbacks.append(f"uses the plain head, not the GPU head: {fault}")
@@ -140,13 +141,7 @@ def _with_training_paths(base: Base, support: EngineSupport) -> EngineSupport:
             fallbacks.append(f"uses a dense mask, not FlexAttention: {fault}")
         else:
             support = replace(support, flex=FlexTree(base.name))
-    return replace(support, gpu_fallbacks=tuple(fallbacks))
-
-
-def _with_gpu_paths(base: Base, support: EngineSupport) -> EngineSupport:
-    fallbacks: list[str] = []
-    support = replace(support, fused=False, gpu=True, gpu_fallbacks=tuple(fallbacks))
-    return trying_twice(partial(_with_training_paths, base, support), "the start-up check")
+    return replace(support, fused=False, gpu=True, gpu_fallbacks=tuple(fallbacks))
 
 
 def _with_static_decoding(base: Base, support: EngineSupport) -> EngineSupport:
@@ -168,7 +163,7 @@ def engine_support(base: Base, want_tree: bool = True, samples_locally: bool = T
     if wanted not in results:
         support = trying_twice(partial(_check_paths, base, want_tree), "the start-up check")
         if want_gpu:
-            support = _with_gpu_paths(base, support)
+            support = trying_twice(partial(_with_gpu_paths, base, support), "the start-up check")
         results[wanted] = _with_static_decoding(base, support) if want_decoding else support
     support = results[wanted]
     for fallback in support.gpu_fallbacks:

@@ -31,7 +31,7 @@ def visible_pairs(mask, by_key=False):
 
 
 class _Attention(torch.autograd.Function):
-    """Inputs are `[heads, nodes, width]`. The gradients of keys and values follow the tables that go key by key."""
+    """Inputs are `[1, heads, nodes, width]`. The gradients of keys and values follow the tables that go key by key."""
 
     @staticmethod
     def forward(ctx, query, key, value, mask, scale):
@@ -56,6 +56,6 @@ class _Attention(torch.autograd.Function):
 def reference_kernel(query, key, value, mask, scale):
     """As `flex_kernel`."""
     heads = query.shape[1]
-    inputs = [x.transpose(0, 1).repeat_interleave(heads // x.shape[1], 0).float() for x in (query, key, value)]
+    inputs = [x.repeat_interleave(heads // x.shape[1], 1).float() for x in (query, key, value)]
     attended = _Attention.apply(*inputs, mask, scale or query.shape[-1] ** -0.5)
-    return attended.transpose(0, 1).to(query.dtype)
+    return attended.to(query.dtype)

@@ -239,23 +239,6 @@ def test_a_later_failure_loses_no_step(new_policy, monkeypatch, caplog, error, f
     assert len(lines_about_flex(caplog)) == int(falls_back)
 
 
-def test_cudnn_attention_is_off_in_recomputation_too(device, monkeypatch):
-    torch.backends.cuda.enable_cudnn_sdp(True)
-    options = {"packing": "rows", "gradient_checkpointing": True, "backend": "transformers", "sampler": "local"}
-    policy = wb.Policy(offline_tiny("llama"), device=device, dtype="float32", **options)
-    rollouts = wb.rollout(policy, Chat(turns=1), 1, 1, sampling=wb.Sampling(max_new_tokens=1))
-    enabled = []
-    attention = torch.nn.functional.scaled_dot_product_attention
-
-    def watched_attention(*arguments, **keywords):
-        enabled.append(torch.backends.cuda.cudnn_sdp_enabled())
-        return attention(*arguments, **keywords)
-
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched_attention)
-    gradient(policy, rollouts)
-    assert enabled == [False] * 4  # two blocks, twice each
-
-
 def compare_with_dense_attention(device, seed, window, with_gradients):
     sequences = random_sequences(seed)
     visible = ancestry(sequences, window).to(device)

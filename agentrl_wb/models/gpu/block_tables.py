@@ -49,6 +49,6 @@ def block_tables(first_keys: np.ndarray, last_descendants: np.ndarray) -> dict[s
     tables = {}
     for name, blocks in {"kv": partial, "full_kv": full, "q": partial.T, "full_q": full.T}.items():
         counts, columns = _listed(blocks)
-        tables[f"{name}_num_blocks"] = counts[None, None]
-        tables[f"{name}_indices"] = columns[None, None]
+        tables[f"{name}_num_blocks"] = counts.reshape(1, 1, -1)
+        tables[f"{name}_indices"] = columns.reshape(1, 1, *columns.shape)
     return tables

@@ -70,13 +70,12 @@ def _flex(
     last_descendants: Tensor,
     scale: float | None,
 ) -> Any:
-    """Attention `[1, heads, nodes, width]` from inputs `[nodes, heads, width]`."""
     if not torch.compiler.is_compiling():
         raise WorkbenchError("torch.compile is switched off")
     return flex_attention(
-        query.transpose(0, 1)[None],
-        key.transpose(0, 1)[None],
-        value.transpose(0, 1)[None],
+        query,
+        key,
+        value,
         block_mask=BlockMask(**_mask_arguments(tables, first_keys, last_descendants)),
         scale=scale,
         enable_gqa=True,
@@ -90,15 +89,14 @@ def _compiled_flex() -> Callable[..., Tensor]:
 
 
 def flex_kernel(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float | None) -> Tensor:
-    """Attention for inputs `[nodes, heads, width]` that are padded like `mask`. The result has the same layout."""
+    """Attention for inputs `[1, heads, nodes, width]` that are padded like `mask`, in the same layout."""
     for tensor in (query, key, value):
-        torch._dynamo.mark_dynamic(tensor, 0)
+        torch._dynamo.mark_dynamic(tensor, 2)
     with (
         torch._dynamo.config.patch(recompile_limit=_RECOMPILE_LIMIT),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
     ):
-        attended = _compiled_flex()(query, key, value, mask.tables, mask.first_keys, mask.last_descendants, scale)
-    return attended[0].transpose(0, 1)
+        return _compiled_flex()(query, key, value, mask.tables, mask.first_keys, mask.last_descendants, scale)
 
 # %% ../../../nbs/models/gpu/03_flex.ipynb #ab1fe061
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: float | None) -> Tensor:
@@ -107,14 +105,14 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, sc
     dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else query.dtype
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
     nodes = query.shape[2]
-    padding = (0, 0, 0, 0, 0, len(mask.first_keys) - nodes)
+    padding = (0, 0, 0, len(mask.first_keys) - nodes)
 
     def prepared(tensor: Tensor) -> Tensor:
-        by_node = tensor.squeeze(0).transpose(0, 1).to(dtype)
-        return torch.nn.functional.pad(by_node, padding).contiguous().requires_grad_(needs_grad)
+        return torch.nn.functional.pad(tensor.to(dtype), padding).contiguous().requires_grad_(needs_grad)
 
     with torch.autocast(device_type, enabled=False), torch.set_grad_enabled(needs_grad):
-        return flex_kernel(prepared(query), prepared(key), prepared(value), mask, scale)[None, :nodes]
+        attended = flex_kernel(prepared(query), prepared(key), prepared(value), mask, scale)
+    return attended[:, :, :nodes].transpose(1, 2).contiguous()
 
 # %% ../../../nbs/models/gpu/03_flex.ipynb #fc003e99
 @functools.cache

@@ -124,8 +124,10 @@ def enable_checkpointing(base: Base, model: Any) -> None:
     """Turn on gradient checkpointing in a peft `model`. Its backward pass still ends at the lowest adapted block."""
     if base.placement.backend == "unsloth":
         set_unsloth_checkpointing(model, base.placement, True)
-    elif not model.is_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    elif not any(getattr(module, "gradient_checkpointing", False) for module in model.modules()):
+        # Newer versions of transformers have another name for it, and warn about the old one.
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
         model.disable_input_require_grads()  # transformers has just asked for the gradients of the embeddings
 
 # %% ../../../nbs/models/weights/05_adapters.ipynb #7a133317
