@@ -21,6 +21,7 @@ from agentrl_wb.models.local.tree_cache import Slots
 from agentrl_wb.models.start_up import TOLERANCE
 from agentrl_wb.models.tiny import tiny_model
 from agentrl_wb.models.weights import adapters
+from agentrl_wb.models.weights.model_config import NO_HUB_CODE
 from agentrl_wb.run_folder.shipped import POCKET
 
 SETTINGS = {
@@ -36,7 +37,8 @@ def folder_of(architecture):
     from transformers import AutoModelForCausalLM
 
     folder = tiny_model(architecture, tokenizer_of=POCKET, **SETTINGS.get(architecture, {}))
-    model = copy.deepcopy(AutoModelForCausalLM.from_pretrained(folder))  # so that it no longer maps the file
+    loaded = AutoModelForCausalLM.from_pretrained(folder, **NO_HUB_CODE)
+    model = copy.deepcopy(loaded)  # so that it no longer maps the file
     noise = torch.Generator().manual_seed(0)
     for weight in model.parameters():
         if weight.dim() == 1:
