@@ -19,6 +19,12 @@ FOLDER = Path(__file__).resolve().parent
 ROOT = FOLDER.parents[1]
 SECONDS = 430
 PYTEST = ["-m", "pytest", "-v", "--tb=short", "--no-header", "--capture=tee-sys", "-m", "not (unsloth or vllm or gpu)"]
+ENVIRONMENT = {
+    "PYTHONPATH": str(ROOT),
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "OMP_NUM_THREADS": "1",
+}
 NOTHING_SELECTED = 5  # pytest's exit status
 
 
@@ -30,7 +36,7 @@ class Tests:
         self.process = subprocess.Popen(
             [sys.executable, "-u", *PYTEST, str(path), *sys.argv[1:]],
             cwd=ROOT,
-            env=os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},
+            env=os.environ | ENVIRONMENT,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
