@@ -17,6 +17,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from ...core.util.errors import WorkbenchError, log
 from .block_tables import BLOCK, block_tables, padded
 from .devices import described, upload
+from .plain_attention import wrap_sdpa
 from ..local.budget import out_of_memory
 from ..local.depth_first import DepthFirstTree
 from ..local.forward import Places, tree_states
@@ -115,23 +116,14 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, sc
     return attended[:, :, :nodes].transpose(1, 2).contiguous()
 
 # %% ../../../nbs/models/gpu/03_flex.ipynb #fc003e99
-@functools.cache
-def _route_tree_masks() -> None:
-    from transformers import AttentionInterface
-
-    sdpa = AttentionInterface()["sdpa"]
-
-    @functools.wraps(sdpa)
-    def attention(
-        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **options: Any
-    ) -> tuple[Tensor, Tensor | None]:
-        if not isinstance(attention_mask, TreeMask):
-            return sdpa(module, query, key, value, attention_mask, *args, **options)
-        if args or options.get("dropout") or options.get("position_bias") is not None:
-            raise WorkbenchError("its attention takes more than a mask and a scale")
-        return tree_attention(query, key, value, attention_mask, options.get("scaling")), None
-
-    AttentionInterface.register("sdpa", attention)
+def _by_kind_of_mask(
+    sdpa: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **options: Any
+) -> Any:
+    if not isinstance(attention_mask, TreeMask):
+        return sdpa(module, query, key, value, attention_mask, *args, **options)
+    if args or options.get("dropout") or options.get("position_bias") is not None:
+        raise WorkbenchError("its attention takes more than a mask and a scale")
+    return tree_attention(query, key, value, attention_mask, options.get("scaling")), None
 
 
 def _tree_masks(model: Any, tree: DepthFirstTree) -> Any:
@@ -140,7 +132,7 @@ def _tree_masks(model: Any, tree: DepthFirstTree) -> Any:
 
 def flex_states(model: Any, sequences: Sequence[list[int]], places: Places) -> Tensor:
     """As `tree_states`, with FlexAttention."""
-    _route_tree_masks()
+    wrap_sdpa(_by_kind_of_mask)
     return tree_states(model, sequences, places, _tree_masks)
 
 # %% ../../../nbs/models/gpu/03_flex.ipynb #e6c5fad7
