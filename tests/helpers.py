@@ -87,8 +87,15 @@ def gradient(policy, rollouts, losses=None, learner=None):
 
 def force_ids(monkeypatch, policy, ids):
     """Make `policy` sample these ids in order, for one episode."""
+    from replaying import draw_with
+
     stream = iter(ids)
-    monkeypatch.setattr(policy.base.head, "sample", lambda *args: [(next(stream), -1.0, 1.0)])
+    draw_with(monkeypatch, policy, lambda *args: [(next(stream), -1.0, 1.0)])
+
+
+def is_checkpointing(model):
+    """Whether gradient checkpointing is on. transformers' own property has another name in each version."""
+    return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
 
 
 def defined(source):

@@ -13,7 +13,7 @@ from statistics import mean
 import pytest
 import torch
 from counting import LIMIT, Uneven, likelihood_gradient, row_tokens
-from helpers import SMOL, Chat, Guess, flat, perturbed, sampled_logprobs, tiny_model
+from helpers import SMOL, Chat, Guess, flat, is_checkpointing, perturbed, sampled_logprobs, tiny_model
 from machines import CARD_24, H100, T4, pretend
 from replaying import recording, replaying
 from safetensors.torch import load_file, save_file
@@ -193,7 +193,7 @@ def test_an_interrupt_leaves_no_request_behind(real, monkeypatch):
 def test_unsloth_turns_checkpointing_on_when_memory_runs_out(train, tmp_path):
     class Hungry(wb.losses.Likelihood):
         def per_token(self, tokens):
-            if not wb.current().policy.model.is_gradient_checkpointing:
+            if not is_checkpointing(wb.current().policy.model):
                 raise torch.OutOfMemoryError("CUDA out of memory")
             return super().per_token(tokens)
 
@@ -203,7 +203,7 @@ def test_unsloth_turns_checkpointing_on_when_memory_runs_out(train, tmp_path):
     trainer = train(policy=policy, losses=[Hungry()])
     with replaying(policy, draws):
         tight = trainer.fit(1)
-    assert trainer.policy.model.is_gradient_checkpointing
+    assert is_checkpointing(trainer.policy.model)
     assert tight.metrics["grad_norm"][0] == pytest.approx(roomy.metrics["grad_norm"][0], rel=1e-3)
 
 

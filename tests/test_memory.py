@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import Chat, sampled_logprobs, tiny, tiny_model
+from helpers import Chat, is_checkpointing, sampled_logprobs, tiny, tiny_model
 from replaying import recording, replaying
 from typer.testing import CliRunner
 
@@ -30,8 +30,14 @@ def cramped(folder, tokens=10**6, rows=10**6, training=(False, True)):
     return policy
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "bloom"])
-@pytest.mark.parametrize("limits", [{"tokens": 130, "training": [True]}, {"tokens": 130}, {"rows": 2}], ids=str)
+TOKEN_LIMITS = [{"tokens": 130, "training": [True]}, {"tokens": 130}]
+SHORTAGES = [
+    *(("llama", limits) for limits in TOKEN_LIMITS),  # the fused engine has no rows
+    *((architecture, limits) for architecture in ("gemma2", "bloom") for limits in [*TOKEN_LIMITS, {"rows": 2}]),
+]
+
+
+@pytest.mark.parametrize(("architecture", "limits"), SHORTAGES, ids=str)
 def test_a_run_that_runs_out_of_memory_gets_the_same_result(train, tmp_path, caplog, architecture, limits):
     folder, options = tiny_model(architecture), {"sampling": SAMPLING, "losses": [wb.losses.Clipped(), wb.losses.KL()]}
     roomy = wb.Policy(folder, dtype="float32")
@@ -73,7 +79,7 @@ class NeedsCheckpointing(wb.losses.Likelihood):
     """Runs out of memory in every pass that keeps all its activations."""
 
     def per_token(self, tokens):
-        if not wb.current().policy.model.is_gradient_checkpointing:
+        if not is_checkpointing(wb.current().policy.model):
             torch.empty(2**50)
         return super().per_token(tokens)
 
@@ -91,7 +97,7 @@ def test_checkpointing_is_turned_on_if_smaller_passes_do_not_help(train, tmp_pat
         tight = trainer.fit(2)
     assert caplog.text.count("Trying again with gradient_checkpointing=True") == 1
     assert max(blocks_run) >= 0  # the block was computed again, inside a backward pass
-    assert policy.pass_tokens == 64 and not policy.model.is_gradient_checkpointing
+    assert policy.pass_tokens == 64 and not is_checkpointing(policy.model)
     assert tight.metrics["grad_norm"].tolist() == pytest.approx(roomy.metrics["grad_norm"].tolist(), rel=1e-3)
 
 
@@ -99,7 +105,7 @@ def test_checkpointing_that_was_refused_stays_off(train):
     trainer = train(policy=wb.pocket(gradient_checkpointing=False, pass_tokens=32), losses=[NeedsCheckpointing()])
     with pytest.raises(wb.WorkbenchError, match=r"even with one sequence.*Try gradient_checkpointing=True"):
         trainer.fit(1)
-    assert not trainer.policy.model.is_gradient_checkpointing
+    assert not is_checkpointing(trainer.policy.model)
 
 
 def test_a_teacher_shrinks_its_own_passes(train):

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
-from helpers import Guess, tiny
+from helpers import Guess, is_checkpointing, tiny
 from machines import CARD_24, GIB, GPU_EXTRA, H100, MAC_16, MAC_32, QWEN3, T4, Machine, config_folder, pretend
 from typer.testing import CliRunner
 
@@ -370,7 +370,7 @@ def test_checkpointing_sends_only_the_adapted_blocks_backward():
     for block in blocks_of(policy.model):
         block.register_forward_hook(lambda block, inputs, output: in_graph.append(output.requires_grad))
     policy.model.train()(input_ids=torch.tensor([[1, 2, 3]]), use_cache=False)
-    assert in_graph == [False, False, True, True, True] and policy.model.is_gradient_checkpointing
+    assert in_graph == [False, False, True, True, True] and is_checkpointing(policy.model)
 
 
 @pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import SMOL, Chat, Guess, flat, own_logprobs, perturbed, sampled_logprobs, tiny
+from helpers import SMOL, Chat, Guess, flat, is_checkpointing, own_logprobs, perturbed, sampled_logprobs, tiny
 from replaying import recording, replaying
 from safetensors.torch import load_file, save_file
 from scipy import stats
@@ -95,7 +95,7 @@ def test_gradient_checkpointing_changes_nothing(train, tmp_path):
     plain, saving = (wb.Policy(tiny("llama"), dtype="float32", gradient_checkpointing=on) for on in (False, True))
     twin = perturbed(saving)
     twin.model.train()
-    assert twin.model.is_gradient_checkpointing and not plain.model.is_gradient_checkpointing
+    assert is_checkpointing(twin.model) and not is_checkpointing(plain.model)
     assert twin.ask(["Hi"], sampling=wb.Sampling(0, 20)) == perturbed(plain).ask(["Hi"], sampling=wb.Sampling(0, 20))
     assert twin.model.training
     with recording(plain) as draws:

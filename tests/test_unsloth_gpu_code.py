@@ -16,7 +16,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 from counting import LIMIT, Uneven, counting, likelihood_gradient, one_call_at_a_time, row_tokens
-from helpers import flat, perturbed, sampled_logprobs, tiny_model
+from helpers import flat, is_checkpointing, perturbed, sampled_logprobs, tiny_model
 from machines import CARD_24, H100, T4
 
 import agentrl_wb as wb
@@ -100,7 +100,7 @@ def test_checkpointing_spares_frozen_blocks_and_outlives_another_policy(tmp_path
     name = tiny_model("llama", num_hidden_layers=3)
     options = {"device": "cpu", "dtype": "float32", "backend": "unsloth", "packing": "rows", "lora_layers": 0.6}
     policy = perturbed(wb.Policy(name, **options))
-    assert not switched_off and not policy.model.is_gradient_checkpointing
+    assert not switched_off and not is_checkpointing(policy.model)
 
     def backward():
         """How often each block's first norm ran with gradients flowing in, and the adapter's gradient."""
