@@ -1,4 +1,4 @@
-"""The least time that a step could take: its weight products alone, at the rate that the machine shows for tall ones."""
+"""The least time that a step could take: its weight products alone, at the machine's best rate for them."""
 
 import math
 import time

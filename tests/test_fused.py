@@ -210,7 +210,7 @@ def test_free_text_is_trained_without_making_its_logits_again(temperature, spars
         return scores.logp[by_call], scores.entropy[by_call], torch.cat([part.ravel() for part in gradients])
 
     expected = results(stock(policy).scores(calls))
-    monkeypatch.setattr(Head, "logits", lambda *args, **kwargs: pytest.fail("The logits were made again."))
+    monkeypatch.setattr(Head, "score", lambda *args, **kwargs: pytest.fail("The logits were made again."))
     found = results(policy.engine.score(calls, activations))
     torch.testing.assert_close(found[:2], expected[:2], atol=1e-4, rtol=0)
     assert (found[2] - expected[2]).norm() < 1e-4 * expected[2].norm()
@@ -253,6 +253,16 @@ def test_a_kernel_that_is_missing_or_wrong_gives_way_to_the_plain_product(kernel
     monkeypatch.setattr(packing, "_fbgemm_product", kernel)
     weights = torch.ones(577, 300)
     assert packing.packed(weights)(torch.ones(2, 577)).unique().tolist() == [577]
+
+
+def test_a_model_that_fills_much_of_the_machine_gets_no_packed_copy(monkeypatch):
+    monkeypatch.setattr(packing, "_machine_bytes", lambda: 1000)
+    monkeypatch.setattr(packing, "_SMALLEST_MATRIX", 0)
+    monkeypatch.setattr(packing, "_pack", lambda matrix: pytest.fail("A matrix was packed."))
+    policy = perturbed(wb.Policy(tiny_model("llama"), dtype="float32", device="cpu"))
+    rollouts, found = reusing_gradient(policy, chat)
+    assert policy.support.fused
+    assert_autograds(found, policy, rollouts)
 
 
 def test_frozen_weights_that_a_user_edits_are_packed_again(monkeypatch):

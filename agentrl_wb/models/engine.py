@@ -21,6 +21,7 @@ from .chat.codec import Codec
 from .fused_cpu.activations import ActivationCache
 from .fused_cpu.cache import FusedCache, fused_passes, sampling_cache
 from .fused_cpu.head import FusedHead
+from .fused_cpu.packing import has_room_to_pack
 from .fused_cpu.stack import FusedDecoder, is_fused
 from .gpu.decoding import StaticDecoding
 from .gpu.flex import FlexTree
@@ -172,11 +173,13 @@ class FusedCpuEngine(LocalEngine):
         if activations is not None and not activations.is_of(bound.model, bound.version):
             activations = None
         passes = partial(fused_passes, bound.model, bound.budget.tokens, activations)
-        head = FusedHead(self.head, None if activations is None else activations.recording)
+        head = self.head
+        if has_room_to_pack(bound.model):
+            head = FusedHead(head, None if activations is None else activations.recording)
         return score_calls(head, bound.codec, calls, passes)
 
     def _generate(self, drafts: list[Draft], cache: NoCache) -> None:
-        if isinstance(cache, FusedCache) and cache.decoder.packs:
+        if isinstance(cache, FusedCache) and has_room_to_pack(self.bound.model):
             generate(drafts, cache, FusedHead(self.head, cache.recording))
         else:
             super()._generate(drafts, cache)

@@ -74,6 +74,17 @@ class _Remembered(torch.autograd.Function):
         return grad.to(hidden.dtype), None, None, None
 
 # %% ../../../nbs/models/fused_cpu/08_head.ipynb #0bf1fddc
+class _Logits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, head: "FusedHead") -> Tensor:
+        ctx.head = head
+        return head.to_logits(states)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.head.from_logits(grad), None
+
+
 class FusedHead(Head):
     """The `plain` head, with packed weights for free text. It remembers its decisions in `recording`."""
 
@@ -81,6 +92,12 @@ class FusedHead(Head):
         super().__init__(plain.layer, config=None)
         self.plain = plain
         self.recording = recording
+
+    def logits(self, hidden: Tensor, allowed: Sequence[Allowed], temperatures: Tensor) -> tuple[Tensor, Tensor]:
+        if any(allowed):
+            return self.plain.logits(hidden, allowed, temperatures)
+        logits = _Logits.apply(hidden.float() * temperatures.reciprocal()[:, None], self)
+        return logits, torch.arange(logits.shape[1])
 
     def sample(
         self, hidden: Tensor, allowed: Sequence[Allowed], temperatures: Sequence[float], uniforms: Sequence[float]
@@ -98,7 +115,7 @@ class FusedHead(Head):
         self, hidden: Tensor, allowed: Sequence[Allowed], temperatures: Sequence[float], targets: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
         def score_again(states: Tensor) -> tuple[Tensor, Tensor]:
-            return self.plain.score(states, allowed, temperatures, targets)
+            return Head.score(self, states, allowed, temperatures, targets)
 
         if self.recording is None or any(allowed):
             return score_again(hidden)
@@ -113,7 +130,7 @@ class FusedHead(Head):
         greedy = [temperature == 0 for temperature in temperatures]
         temperatures = [temperature or 1.0 for temperature in temperatures]
         inverse_temperatures = torch.tensor(temperatures).reciprocal()[:, None]
-        logits = self._to_logits(hidden.float() * inverse_temperatures)
+        logits = self.to_logits(hidden.float() * inverse_temperatures)
         probs = logits.softmax(-1)
         ids = _drawn(probs, torch.tensor(uniforms))
         if any(greedy):
@@ -126,18 +143,14 @@ class FusedHead(Head):
 
         recording = self.recording
         if recording is not None and len(recording.decisions) + len(draws) <= recording.capacity:
-            slopes = (self.layer.weight[ids[:, 0]] - self._from_probs(probs)) * inverse_temperatures
+            slopes = (self.layer.weight[ids[:, 0]] - self.from_logits(probs)) * inverse_temperatures
             _remember(recording, _keys(hidden, temperatures, ids.ravel().tolist()), draws, slopes)
         return draws
 
-    @property
-    def _float_weight(self) -> Tensor:
-        return self.plain._float_weight
+    @cached_property
+    def to_logits(self) -> Product:
+        return packed(self.plain._float_weight, transposed=True)
 
     @cached_property
-    def _to_logits(self) -> Product:
-        return packed(self._float_weight, transposed=True)
-
-    @cached_property
-    def _from_probs(self) -> Product:
-        return packed(self._float_weight)
+    def from_logits(self) -> Product:
+        return packed(self.plain._float_weight)

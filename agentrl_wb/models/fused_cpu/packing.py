@@ -10,7 +10,7 @@ import ctypes
 import platform
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import psutil
@@ -79,9 +79,16 @@ def packed(weights: Tensor, transposed: bool = False) -> Product:
     return products[transposed]
 
 # %% ../../../nbs/models/fused_cpu/00_packing.ipynb #c24a77c0
-def has_room_to_pack(weight_bytes: float) -> bool:
-    """Whether a model with so many bytes of weights gets packed copies."""
-    return 4 * weight_bytes <= psutil.virtual_memory().total
+def has_room_to_pack(model: Any) -> bool:
+    """Whether `model`, whose blocks hold their weights in joined buffers, gets packed copies."""
+    blocks = model.get_decoder().layers
+    weight_bytes = len(blocks) * sum(joined.nbytes for joined in blocks[0].buffers(recurse=False))
+    return 4 * weight_bytes <= _machine_bytes()
+
+
+@cache
+def _machine_bytes() -> int:
+    return psutil.virtual_memory().total
 
 
 def release_freed_memory() -> None:

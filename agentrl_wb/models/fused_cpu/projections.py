@@ -101,7 +101,7 @@ class Projection:
         for adapter in self.adapters:
             self.down[:, adapter.ranks] = adapter.down.data.T * adapter.scaling
             self.up[adapter.ranks, adapter.outputs] = adapter.up.data.T
-        self._sums: list[Tensor] = []  # the gradients of `down.T` and of `up`
+        self._sums: list[Tensor] = []  # the gradient of `down.T`, and of each adapter's block of `up`
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.product(x)
@@ -114,20 +114,24 @@ class Projection:
     def backward(self, grad_y: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients at the input and at the low-rank activation."""
         grad_x = times_transposed(grad_y, self.weight).contiguous()
-        grad_low_rank = grad_y @ self.up.T
+        if not self.adapters:
+            return grad_x, grad_x[:, :0]
+        blocks = [grad_y[:, adapter.outputs] @ self.up[adapter.ranks, adapter.outputs].T for adapter in self.adapters]
+        grad_low_rank = torch.cat(blocks, dim=1)
         return grad_x.addmm_(grad_low_rank, self.down.T), grad_low_rank
 
     def add_gradients(self, x: Tensor, grad_low_rank: Tensor, grad_y: Tensor) -> None:
         """Add up the adapters' own gradients, for `take_gradients`."""
         if not self.adapters:
             return
-        grad_down = (grad_low_rank.T @ x).float()
-        grad_up = ((x @ self.down).T @ grad_y).float()
+        low_rank = x @ self.down
+        gradients = [grad_low_rank.T @ x]
+        gradients += [low_rank[:, adapter.ranks].T @ grad_y[:, adapter.outputs] for adapter in self.adapters]
         if self._sums:
-            self._sums[0] += grad_down
-            self._sums[1] += grad_up
+            for total, gradient in zip(self._sums, gradients, strict=True):
+                total += gradient
         else:
-            self._sums = [grad_down, grad_up]
+            self._sums = [gradient.float() for gradient in gradients]
 
     def parameters(self) -> list[Tensor]:
         return [matrix for adapter in self.adapters for matrix in (adapter.down, adapter.up)]
@@ -137,10 +141,10 @@ class Projection:
         if not self._sums:
             return [torch.zeros_like(parameter) for parameter in self.parameters()]
         gradients = []
-        for adapter in self.adapters:
-            grad_down, grad_up = self._sums
+        grad_down, *grad_ups = self._sums
+        for adapter, grad_up in zip(self.adapters, grad_ups, strict=True):
             gradients.append(grad_down[adapter.ranks] * adapter.scaling)
-            gradients.append(grad_up[adapter.ranks, adapter.outputs].T.contiguous())
+            gradients.append(grad_up.T.contiguous())
         self.clear_gradients()
         return gradients
 

@@ -40,11 +40,11 @@ class FusedDecoder:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.modules = model.get_decoder()
-        self.packs = has_room_to_pack(sum(buffer.nbytes for buffer in self.modules.layers.buffers()))
+        pack = has_room_to_pack(model)
         self.halves: list[Half] = []
         for block in self.modules.layers:
-            attention = AttentionHalf(block, self.packs)
-            self.halves += [attention, MlpHalf(block, self.packs)]
+            attention = AttentionHalf(block, pack)
+            self.halves += [attention, MlpHalf(block, pack)]
         self.projections = [projection for half in self.halves for projection in (half.first, half.second)]
         self.final_norm = Norm(self.modules.norm)
 
