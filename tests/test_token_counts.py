@@ -174,4 +174,4 @@ def test_the_check_sees_a_mask_that_is_lost_when_a_block_is_run_again(monkeypatc
     monkeypatch.setattr(LlamaAttention, "forward", forgetful)
     probe = start_up.Probe(base)
     assert start_up.tree_gap(probe) < start_up.TOLERANCE[torch.float32]
-    assert start_up.tree_gradient_gap(base, probe) > max(start_up.GRADIENT_TOLERANCE.values())
+    assert start_up.tree_gradient_gap(base, probe) > max(start_up.TREE_GRADIENT_TOLERANCE.values())
