@@ -24,6 +24,7 @@ from agentrl_wb.models.planning import Fit, Wanted, make_plan
 from agentrl_wb.models.served import serving, vllm_clients
 from agentrl_wb.models.weights import backends, estimate, loading, model_config, with_unsloth
 from agentrl_wb.models.weights.backends import Placement
+from agentrl_wb.run_folder.shipped import POCKET
 
 MACHINES = {
     "T4": T4,
@@ -32,7 +33,7 @@ MACHINES = {
     "Apple silicon, 16 GB": MAC_16,
     "Apple silicon, 32 GB": MAC_32,
 }
-MANUAL = Path(__file__).parents[1] / "docs/backends.md"
+MANUAL = Path(__file__).parents[1] / "docs/gpu.md"
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +90,7 @@ def test_the_configurations_have_qwen3s_published_sizes(qwen3):
 
 
 def test_the_manuals_table_is_what_the_code_chooses(qwen3):
-    assert table(qwen3) in MANUAL.read_text(), "Run tests/test_planning.py, and paste its table into docs/backends.md."
+    assert table(qwen3) in MANUAL.read_text(), "Run tests/test_planning.py, and paste its table into docs/gpu.md."
 
 
 @pytest.mark.parametrize(
@@ -128,6 +129,21 @@ def test_doctor_agrees_with_the_table(monkeypatch, qwen3, machine, packages, siz
 def test_auto_takes_only_what_can_work(monkeypatch, qwen3, machine, packages, asked, expected):
     pretend(monkeypatch, machine, packages)
     assert described(make_plan(Wanted(qwen3["0.6B"], **asked))) == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ({}, "bfloat16"),
+        ({"device": "cuda", "dtype": "float16"}, "float16"),
+        ({"sampler": "http://127.0.0.1:8000"}, "bfloat16"),
+        ({"sampler": "vllm"}, "bfloat16, vLLM"),
+        ({"backend": "unsloth"}, "bfloat16, unsloth"),
+    ],
+)
+def test_the_pocket_model_gets_unsloth_or_vllm_only_by_name(monkeypatch, asked, expected):
+    pretend(monkeypatch, H100, GPU_EXTRA)
+    assert described(make_plan(Wanted(str(POCKET), **asked))) == expected
 
 
 def test_several_ranks_do_without_unsloth_and_vllm(monkeypatch, qwen3):
