@@ -19,8 +19,11 @@ def device():
 
 @pytest.fixture
 def fallbacks(device, caplog):
-    """A function that gives the engines' warnings so far. A CPU is not expected to have FlexAttention."""
-    harmless = ["No learning signal", "not FlexAttention"] if device == "cpu" else ["No learning signal"]
+    """A function that gives the engines' warnings so far. A CPU or a T4 is not expected to have FlexAttention."""
+    from agentrl_wb.models.gpu.flex import device_obstacle
+
+    obstacle = device_obstacle(torch.device(device))
+    harmless = ["No learning signal", obstacle] if obstacle else ["No learning signal"]
 
     def so_far():
         warnings = [record.getMessage() for record in caplog.records if record.name == "agentrl_wb"]

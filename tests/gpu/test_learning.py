@@ -17,7 +17,7 @@ STEPS = 30
 def pocket_on(device, dtype):
     if device == "cuda" and dtype == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
         pytest.skip("This card has no bfloat16.")
-    return wb.pocket(device=device, dtype=dtype)
+    return wb.pocket(device=device, dtype=dtype, backend="transformers", sampler="local")
 
 
 def trainer_of(policy, folder, **options):

@@ -7,6 +7,7 @@ import torch
 from helpers import Chat
 
 import agentrl_wb as wb
+from agentrl_wb.models.gpu.flex import device_obstacle
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
@@ -32,7 +33,8 @@ def test_no_path_falls_back(device, random_model, fallbacks, tmp_path):
     policy = random_model.random_policy(tmp_path / "model", device)
     support = policy.support
     assert fallbacks() == []
-    assert support.tree and support.gpu_head and support.decoding and (support.flex or device == "cpu")
+    assert support.tree and support.gpu_head and support.decoding
+    assert support.flex or device_obstacle(torch.device(device))
 
     options = {"sampling": wb.Sampling(max_new_tokens=20), "losses": [wb.losses.Likelihood()], "eval_tasks": 0}
     run = wb.Trainer(policy, Chat(turns=2), lr=1e-5, dir=tmp_path / "run", **options).fit(2, progress=False)

@@ -126,12 +126,23 @@ def test_each_family_decodes_with_and_without_an_adapter(device, architecture, b
 def test_half_precision_gives_the_trainers_log_probs(device, dtype, bursts):
     if device == "cuda" and dtype == "bfloat16" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("This card has no bfloat16.")
-    policy = adapted(wb.Policy(folder_of("qwen3"), device=device, dtype=dtype))
+    policy = adapted(wb.Policy(folder_of("qwen3"), device=device, dtype=dtype, backend="transformers", sampler="local"))
     bursts.clear()
     calls = answers(policy, [request(seed) for seed in range(3)])
     sampled = torch.tensor([logprob for call in calls for logprob in call.logprobs])
     scored = torch.tensor([logprob for logprobs in policy.call_logprobs(calls) for logprob in logprobs])
     assert bursts and (sampled - scored).abs().mean() < TOLERANCE[policy.model.dtype]
+
+
+def test_rotary_frequencies_that_were_left_on_the_cpu_go_to_the_models_device():
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder_of("qwen3"), **NO_HUB_CODE)
+    rotary = model.get_decoder().rotary_emb
+    frequencies = rotary.inv_freq
+    model.to("meta")
+    rotary.inv_freq = frequencies  # as unsloth leaves them
+    assert decode_blocks.DecodeStack(model, graphs.unfused).frequencies.is_meta
 
 
 def test_a_finished_row_goes_to_a_waiting_request_at_the_next_burst(policy, bursts, monkeypatch):

@@ -175,7 +175,7 @@ class DecodeStack:
     def __init__(self, model: Any, wrap: Wrap) -> None:
         decoder = model.get_decoder()
         self.embeddings = decoder.embed_tokens.weight.data
-        self.frequencies = decoder.rotary_emb.inv_freq.float()
+        self.frequencies = decoder.rotary_emb.inv_freq.float().to(self.embeddings.device)  # unsloth's are on the CPU
         self.amplitude = decoder.rotary_emb.attention_scaling
         self.blocks = [_Block(block, number, wrap) for number, block in enumerate(decoder.layers)]
         self.norm = _norm_of(decoder.norm, wrap)
