@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pandas as pd
 import parallel_script
@@ -65,7 +66,7 @@ def played(run):
 def assert_same_updates(policy, two, case, tmp_path):
     leader_draws, follower_draws = draws_by_rank(two / case)
     (tmp_path / case).mkdir()
-    with replaying(policy, leader_draws + follower_draws):
+    with nullcontext() if case == "imitation" else replaying(policy, leader_draws + follower_draws):
         parallel_script.outcome(policy, tmp_path / case, case)
     ours, theirs = (wb.Run(folder / case / "run") for folder in (two, tmp_path))
     assert said(two / case) == [ours.policy().version] * 2

@@ -13,6 +13,7 @@ from helpers import Chat, flat, gradient, mixed_rollouts, own_logprobs, perturbe
 from replaying import recording, replaying
 
 import agentrl_wb as wb
+from agentrl_wb.models.fused_cpu.head import FusedHead
 from agentrl_wb.models.local.head import Head
 from agentrl_wb.models.local.tree import TokenTree, split_tree
 from agentrl_wb.models.local.tree_cache import TreeCache
@@ -186,13 +187,14 @@ def test_dropping_old_nodes_changes_nothing(architecture, monkeypatch):
     assert flat(policy.logprobs(rollouts)) == pytest.approx(sampled_logprobs(rollouts), abs=1e-4)
 
 
-def test_logits_come_in_bounded_chunks(policy, monkeypatch):
-    policy = perturbed(policy)
-    rollouts, sizes, original = mixed_rollouts(policy)[1], [], Head.logits
+@pytest.mark.parametrize(("packing", "head"), [("auto", FusedHead), ("rows", Head)])
+def test_logits_come_in_bounded_chunks(packing, head, monkeypatch):
+    policy = perturbed(wb.Policy(tiny_model("llama"), dtype="float32", device="cpu", packing=packing))
+    rollouts, sizes, original = mixed_rollouts(policy)[1], [], head.logits
     expected = gradient(policy, rollouts)
     monkeypatch.setattr(Head, "chunk_logits", 5 * 49152)
     monkeypatch.setattr(
-        Head, "logits", lambda self, h, *args, **kwargs: sizes.append(len(h)) or original(self, h, *args, **kwargs)
+        head, "logits", lambda self, h, *args, **kwargs: sizes.append(len(h)) or original(self, h, *args, **kwargs)
     )
     made = []
     with policy.model.get_output_embeddings().register_forward_hook(lambda _, args, out: made.append(out.numel())):
