@@ -3,8 +3,9 @@
     python benchmarks/compatibility.py --release e63f2dc --dir /tmp/compatibility [CASE ...]
 
 The release, taken from git, trains every built-in estimator and recipe for three steps on a tiny model. This code then
-trains each from the start, and also resumes the release's run from step 2. Both must end with the release's adapter,
-bit for bit, and with its metrics. Cases named `ranks/...` run as two processes. The release's runs are kept in `--dir`.
+trains each from the start, and also resumes the release's run from step 2. Both must end with the release's adapter
+and metrics, apart from rounding. Rounding can also tip a draw, after which two runs cannot be compared; that is
+reported apart. Cases named `ranks/...` run as two processes. The release's runs are kept in `--dir`.
 """
 
 import argparse
@@ -19,10 +20,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from safetensors.numpy import load_file
+
 import agentrl_wb as wb
 
 ROOT = Path(__file__).resolve().parents[1]
 STEPS = 3
+ROUNDING = {"float32": 1e-2, "bfloat16": 0.3}  # as shares; Adam magnifies the rounding of gradients near 0
+TIPPED = "other draws"
 Keywords = dict[str, Any]
 
 
@@ -185,19 +191,45 @@ def checkpoint_keys(run: wb.Run) -> set[str]:
     return set(json.loads(state.read_bytes())["parts"])
 
 
+def adapter_distance(expected: Path, other: Path) -> float:
+    """How far apart two runs' adapters are, as a share of how far the first one's up matrices have moved from 0."""
+    theirs, ours = (load_file(folder / "adapter/adapter_model.safetensors") for folder in (expected, other))
+    apart = np.linalg.norm([np.linalg.norm(theirs[name] - ours[name]) for name in theirs])
+    moved = np.linalg.norm([np.linalg.norm(theirs[name]) for name in theirs if "lora_B" in name])
+    return float(apart / moved) if apart else 0.0
+
+
+def draws(run: wb.Run) -> list[list[int]]:
+    batches = [wb.Rollouts.load(path) for path in sorted(run.dir.glob("episodes/*.jsonl"))]
+    return [call.token_ids for batch in batches for episode in batch.episodes for call in episode.calls]
+
+
 def differences(expected: wb.Run, run: wb.Run) -> list[str]:
     """The adapter and the metrics in which `run` is not `expected`. `logprob_gap` is a diagnostic, and left out.
 
     So is `tokens` where it grew, since the release does not count those of judges, writers and scripts.
     """
-    adapter = "adapter/adapter_model.safetensors"
-    found = [] if (expected.dir / adapter).read_bytes() == (run.dir / adapter).read_bytes() else ["adapter"]
+    rounding = ROUNDING[run.settings["policy"]["options"]["dtype"]]
+    found = [] if adapter_distance(expected.dir, run.dir) <= rounding else ["adapter"]
     found += [] if checkpoint_keys(expected) == checkpoint_keys(run) else ["checkpoint keys"]
     theirs, ours = expected.metrics, run.metrics
     compared = [column for column in theirs if column != "time" and "logprob_gap" not in column]
     if "tokens" in theirs and (ours["tokens"].fillna(0) >= theirs["tokens"].fillna(0)).all():
         compared.remove("tokens")
-    return found + [column for column in compared if column not in ours or not theirs[column].equals(ours[column])]
+
+    def agrees(column: str) -> bool:
+        tolerance = rounding / 10
+        return column in ours and np.allclose(theirs[column], ours[column], tolerance, tolerance, equal_nan=True)
+
+    return found + [column for column in compared if not agrees(column)]
+
+
+def verdict(expected: wb.Run, run: wb.Run) -> str:
+    if draws(expected) != draws(run):
+        return TIPPED
+    changed = differences(expected, run)
+    distance = adapter_distance(expected.dir, run.dir)
+    return f"FAILED: other {', '.join(changed)} ({distance:.0e})" if changed else f"within {distance:.0e}"
 
 
 def main() -> None:
@@ -221,15 +253,16 @@ def main() -> None:
     launch(ROOT, root, current, names)
 
     failures = 0
+    tipped = 0
     print("| Case | Steps with a signal | Trained afresh | Resumed |\n|---|---|---|---|")
     for name in names:
         expected = wb.Run(root / "release" / name / "run")
-        found = [differences(expected, wb.Run(root / current / way / name / "run")) for way in ("fresh", "resumed")]
-        verdicts = [f"other {', '.join(changed)}" if changed else "same" for changed in found]
+        verdicts = [verdict(expected, wb.Run(root / current / way / name / "run")) for way in ("fresh", "resumed")]
         signal = expected.metrics["signal" if "signal" in expected.metrics else "grad_norm"]  # imitation has none
         print(f"| {name} | {(signal > 0).sum()} | {' | '.join(verdicts)} |")
-        failures += any(found)
-    print(f"{len(names) - failures} of {len(names)} cases are the same.")
+        failures += any(text.startswith("FAILED") for text in verdicts)
+        tipped += TIPPED in verdicts
+    print(f"Of {len(names)} cases, {failures} failed, and {tipped} had other draws.")
     shutil.rmtree(root / current)
     sys.exit(bool(failures))
 

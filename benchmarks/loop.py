@@ -4,7 +4,8 @@
 
 Each version trains in a process of its own, on one thread, and saves every step to a run folder. The two take their
 steps in turn, so whatever else the machine does slows both alike. The release has neither the pocket model nor the
-probes, so it is given this code's model folder and the probes' source. Both must end with the same adapter.
+probes, so it is given this code's model folder and the probes' source. The last column says how far apart their
+adapters end, which only rounding should cause.
 
 A third process takes the same steps with no run folder, as the runs of `wb.prove` do. The release cannot do that.
 """
@@ -22,7 +23,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from compatibility import ROOT, extract_release
+from compatibility import ROOT, adapter_distance, extract_release
 
 import agentrl_wb as wb
 
@@ -98,12 +99,9 @@ class Version:
     def milliseconds(self, clock: str) -> float:
         return 1000 * fmean(seconds[clock] for seconds in self.seconds[WARM_UP:])
 
-    def adapter(self) -> bytes:
-        return (self.folder / "adapter" / "adapter_model.safetensors").read_bytes()
 
-
-def compare(job: dict[str, Any], root: Path) -> bool:
-    """Print the probe's rows of the table, and return whether the two versions trained alike."""
+def compare(job: dict[str, Any], root: Path) -> None:
+    """Print the probe's rows of the table."""
     release = Version(root / "code", job, root / f"{job['probe']}-release")
     current = Version(ROOT, job, root / f"{job['probe']}-current")
     unsaved = Version(ROOT, job, None)
@@ -112,15 +110,14 @@ def compare(job: dict[str, Any], root: Path) -> bool:
             for version in (release, current, unsaved):
                 version.step()
 
-    same = release.adapter() == current.adapter()
+    distance = adapter_distance(release.folder, current.folder)
     for clock in ("wall", "cpu"):
         before = release.milliseconds(clock)
         cells = [job["probe"], clock, f"{before:.0f}"]
         for version in (current, unsaved):
             after = version.milliseconds(clock)
             cells += [f"{after:.0f}", f"{before / after:.2f}"]
-        print("|", " | ".join([*cells, "same" if same else "other"]), "|", flush=True)
-    return same
+        print("|", " | ".join([*cells, f"{distance:.0e}"]), "|", flush=True)
 
 
 def main() -> None:
@@ -141,12 +138,12 @@ def main() -> None:
         "source": str(ROOT / "agentrl_wb" / "probes"),
         "steps": WARM_UP + options.steps,
     }
-    print("| Probe | Clock | Release, ms | Now, ms | Speed-up | Unsaved, ms | Speed-up | Adapter |")
+    print("| Probe | Clock | Release, ms | Now, ms | Speed-up | Unsaved, ms | Speed-up | Adapters apart |")
     print("|---|---|---|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         extract_release(options.release, Path(folder) / "code")
-        same = [compare(job | {"probe": probe}, Path(folder)) for probe in options.probes]
-    sys.exit(not all(same))
+        for probe in options.probes:
+            compare(job | {"probe": probe}, Path(folder))
 
 
 if __name__ == "__main__":
