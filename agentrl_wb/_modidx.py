@@ -6478,6 +6478,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'agentrl_wb.train.ranks._all_gather': ('train/ranks.html#_all_gather', 'agentrl_wb/train/ranks.py'),
                                         'agentrl_wb.train.ranks._all_reduce_gradients': ( 'train/ranks.html#_all_reduce_gradients',
                                                                                           'agentrl_wb/train/ranks.py'),
+                                        'agentrl_wb.train.ranks._end_process_group': ( 'train/ranks.html#_end_process_group',
+                                                                                       'agentrl_wb/train/ranks.py'),
                                         'agentrl_wb.train.ranks._request': ('train/ranks.html#_request', 'agentrl_wb/train/ranks.py'),
                                         'agentrl_wb.train.ranks.ranks_from_environment': ( 'train/ranks.html#ranks_from_environment',
                                                                                            'agentrl_wb/train/ranks.py'),

@@ -27,7 +27,7 @@ import agentrl_wb as wb
 
 ROOT = Path(__file__).resolve().parents[1]
 STEPS = 3
-ROUNDING = {"float32": 1e-2, "bfloat16": 0.3}  # as shares; Adam magnifies the rounding of gradients near 0
+ROUNDING = {"float32": 1e-3, "bfloat16": 3e-2}  # as shares; Adam magnifies the rounding of gradients near 0
 TIPPED = "other draws"
 Keywords = dict[str, Any]
 
@@ -218,8 +218,7 @@ def differences(expected: wb.Run, run: wb.Run) -> list[str]:
         compared.remove("tokens")
 
     def agrees(column: str) -> bool:
-        tolerance = rounding / 10
-        return column in ours and np.allclose(theirs[column], ours[column], tolerance, tolerance, equal_nan=True)
+        return column in ours and np.allclose(theirs[column], ours[column], rounding, rounding, equal_nan=True)
 
     return found + [column for column in compared if not agrees(column)]
 

@@ -6,6 +6,7 @@
 __all__ = ['Ranks', 'SingleProcess', 'RankFailed', 'JobRequest', 'ProcessGroup', 'ranks_from_environment', 'state_digest']
 
 # %% ../../nbs/train/02_ranks.ipynb #e46d3282
+import atexit
 import hashlib
 import pickle
 import traceback
@@ -87,12 +88,20 @@ class RankFailed(WorkbenchError):
     """Another rank raised an error."""
 
 
+def _end_process_group() -> None:
+    """A gloo thread that is still at work when Python shuts down can abort the process."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 def _all_gather(value: Any, rank: int, size: int) -> list[Any]:
     import cloudpickle
 
     if not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, timeout=timedelta(days=1))  # rank 0 may wait long for a judge
+        if backend == "gloo":
+            atexit.register(_end_process_group)
     if dist.get_world_size() != size:
         raise WorkbenchError(f"Another library began a process group of {dist.get_world_size()} ranks, not {size}.")
     pickles: list[Any] = [None] * size
