@@ -1,8 +1,10 @@
 import gc
 import os
+import random
 import sys
 import uuid
 
+import numpy as np
 import pytest
 import torch
 from helpers import tiny
@@ -27,6 +29,14 @@ def freeze_earlier_objects():
     """Keeps the cycle collector from scanning torch, transformers and the caches of earlier files again and again."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def seed_global_generators():
+    """A test draws the same numbers in every run, whichever tests came before it."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

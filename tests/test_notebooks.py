@@ -68,6 +68,18 @@ def test_a_title_cell_holds_no_text_that_the_site_would_drop():
     assert titles and [name for name, text in titles.items() if not re.fullmatch(r"# .+\n\n> .+", text)] == []
 
 
+def test_an_example_seeds_torch_before_it_draws():
+    draws = re.compile(r"torch\.rand\w*\(|init_lora_weights=False")
+    seeded = {}
+    for path in CHAPTERS:
+        cells = [cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+        examples = "\n".join(source for source in cells if not source.startswith("#| export"))
+        first_draw = draws.search(examples)
+        if first_draw:
+            seeded[path.name] = re.search(r"manual_seed\(|seeded\(", examples[: first_draw.start()])
+    assert seeded and [name for name in seeded if not seeded[name]] == []
+
+
 @pytest.mark.parametrize(
     ("mark", "limit"), [("(wb.Env):", 25), ("@wb.turn_reward", 5), ("@wb.estimator", 15), ("def vine(", 20)]
 )
