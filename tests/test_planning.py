@@ -19,8 +19,10 @@ from typer.testing import CliRunner
 import agentrl_wb as wb
 from agentrl_wb.cli import app
 from agentrl_wb.models import planning
+from agentrl_wb.models.fit import Fit
 from agentrl_wb.models.local.forward import blocks_of
-from agentrl_wb.models.planning import Fit, Wanted, make_plan
+from agentrl_wb.models.planning import make_plan
+from agentrl_wb.models.plans import Plan, Wanted
 from agentrl_wb.models.served import serving, vllm_clients
 from agentrl_wb.models.weights import backends, estimate, loading, model_config, with_unsloth
 from agentrl_wb.models.weights.backends import Placement
@@ -241,14 +243,14 @@ def test_what_can_be_loaded_is_not_refused(monkeypatch, qwen3, tmp_path):
     pretend(monkeypatch, T4)
     assert not make_plan(Wanted(config_folder(tmp_path, "8B", quantization_config={"quant_method": "awq"}))).notes
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=32e9, available=1e8))
-    assert make_plan(Wanted(qwen3["4B"], "cpu", "float32")) == planning.Plan(Placement("cpu", "float32"), "local")
+    assert make_plan(Wanted(qwen3["4B"], "cpu", "float32")) == Plan(Placement("cpu", "float32"), "local")
 
 
 def test_a_small_model_is_not_estimated(monkeypatch):
     name = tiny("llama")
     pretend(monkeypatch, T4)
     estimated = []
-    monkeypatch.setattr(planning, "Estimate", lambda *args: estimated.append(args))
+    monkeypatch.setattr("agentrl_wb.models.fit.Estimate", lambda *args: estimated.append(args))
     assert [make_plan(Wanted(name, device)).placement.device for device in ("cpu", "cuda")] == ["cpu", "cuda"]
     assert not estimated
 
@@ -353,12 +355,12 @@ def test_a_policy_follows_its_plan(monkeypatch, caplog):
 
     cpu = Placement("cpu", "float32")
     monkeypatch.setattr("agentrl_wb.models.policy.make_plan", lambda wanted: plan)
-    plan = planning.Plan(cpu, "local", checkpointing=True, notes=("A note.",))
+    plan = Plan(cpu, "local", checkpointing=True, notes=("A note.",))
     assert wb.Policy(tiny("llama")).gradient_checkpointing and "A note." in caplog.text
     assert not wb.Policy(tiny("llama"), gradient_checkpointing=False).gradient_checkpointing
 
     monkeypatch.setattr(serving, "start_llm", start_llm)
-    plan = planning.Plan(cpu, "vllm", vllm_share=0.45)
+    plan = Plan(cpu, "vllm", vllm_share=0.45)
     for options, share in (({}, 0.45), ({"gpu_memory_utilization": 0.2}, 0.2)):
         with pytest.raises(wb.UsageError, match=f"started with {share}"):
             wb.Policy(tiny("llama"), engine_kwargs=options)

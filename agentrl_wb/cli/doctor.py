@@ -18,7 +18,7 @@ from ..run_folder.writer import versions
 from ..sampling.collect import rollout
 
 if TYPE_CHECKING:
-    from agentrl_wb.models.planning import Plan, Wanted
+    from agentrl_wb.models.plans import Plan, Wanted
     from agentrl_wb.models.policy import Policy
 
 # %% auto #0
@@ -77,7 +77,7 @@ def _say_plan(plan: Plan) -> None:
 
 def _check_memory(wanted: Wanted, plan: Plan, context: int | None) -> None:
     """Say what training needs. It is an error if a `context` that was asked for cannot fit."""
-    from agentrl_wb.models.planning import Fit
+    from agentrl_wb.models.fit import Fit
     from agentrl_wb.models.weights.with_unsloth import import_unsloth
 
     if plan.placement.backend == "unsloth":
@@ -120,7 +120,8 @@ def doctor(
 
     import torch
 
-    from agentrl_wb.models.planning import Wanted, make_plan
+    from agentrl_wb.models.planning import make_plan
+    from agentrl_wb.models.plans import Wanted
     from agentrl_wb.models.policy import Policy
     from agentrl_wb.models.start_up import TOLERANCE
 

@@ -17,6 +17,7 @@ from torch.autograd.function import once_differentiable
 from .blocks import Half, MlpHalf, Surroundings, followed_by
 from .recording import Recording
 from .stack import FusedDecoder
+from ..local.depth_first import DepthFirstTree
 from ..local.forward import Places
 from ..local.tree import NodePath
 
@@ -24,25 +25,13 @@ _MLP_ROWS = 512  # that go backward together; more would not stay in the CPU's c
 _STRETCH = 288  # queries that attend together
 
 # %% ../../../nbs/models/fused_cpu/07_backward.ipynb #75287ee6
-def _depth_first(paths: Sequence[NodePath]) -> tuple[np.ndarray, np.ndarray]:
-    """The nodes of `paths` in depth-first order, and for each the place in that order of its last descendant."""
-    size = max(path.max() for path in paths) + 1
-    place_of = np.full(size, -1)
-    last_descendant = np.empty(size, dtype=np.int64)
-    order: list[int] = []
-    for path in sorted(paths, key=np.ndarray.tolist):
-        new = path[place_of[path] < 0]
-        place_of[new] = np.arange(len(order), len(order) + len(new))
-        order += new.tolist()
-        last_descendant[path] = place_of[path[-1]]
-    return np.array(order), last_descendant[order]
-
-# %% ../../../nbs/models/fused_cpu/07_backward.ipynb #f076ec36
 class _TreeAttention:
     """The backward pass of attention, for tokens that lie on `paths` and are numbered from 0."""
 
     def __init__(self, decoder: FusedDecoder, paths: Sequence[NodePath]) -> None:
-        order, last_descendant = _depth_first(paths)
+        tree = DepthFirstTree([path.tolist() for path in paths])
+        order = np.array(tree.tokens)
+        last_descendant = tree.last_descendants
         self.stretches = []
         for start in range(0, len(order), _STRETCH):
             stop = min(start + _STRETCH, len(order))

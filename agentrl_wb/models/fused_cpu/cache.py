@@ -22,6 +22,7 @@ from .recording import Recording, bytes_per_node
 from .sparse_attention import SparseAttention
 from .stack import FusedDecoder, LayerAttend
 from ..local.caches import NoCache
+from ..local.depth_first import DepthFirstTree
 from ..local.forward import Places
 from ..local.scores import ScoringPass
 from ..local.tree import NodePath, TokenTree, split_tree
@@ -72,8 +73,7 @@ class FusedCache(TreeCache):
 
     @torch.no_grad()
     def last_states(self, sequences: Sequence[list[int]]) -> Tensor:
-        self.fill(sequences)
-        ends = np.array([self.tree.match(ids).item(-1) for ids in sequences])
+        ends = np.array(self.fill(sequences))
         return self.decoder.final_norm.forward(self._finished(ends))
 
     def _finished(self, nodes: np.ndarray) -> Tensor:
@@ -157,11 +157,8 @@ def sampling_cache(decoder: FusedDecoder, activations: ActivationCache | None, b
     return cache
 
 # %% ../../../nbs/models/fused_cpu/10_cache.ipynb #8ae3aad1
-def _tree_size(sequences: Sequence[list[int]]) -> int:
-    tree = TokenTree()
-    for ids in sequences:
-        tree.add(ids)
-    return len(tree)
+_RECORDED_BUDGETS = 4  # in a pass over recorded sequences
+_UNRECORDED_BUDGETS = 2
 
 
 def fused_passes(
@@ -172,7 +169,7 @@ def fused_passes(
     decoder = FusedDecoder(model) if recording is None else recording.decoder
 
     def computed_states(batch: Sequence[list[int]], places: Places) -> Tensor:
-        limit = _tree_size(batch) * bytes_per_node(decoder) if torch.is_grad_enabled() else 0
+        limit = len(DepthFirstTree(batch).tokens) * bytes_per_node(decoder) if torch.is_grad_enabled() else 0
         skip_trunk = activations is not None and all(map(activations.has_trunks, batch))
         cache = FusedCache(decoder, budget, limit, activations, skip_trunk)
         cache.fill(batch)
@@ -192,7 +189,7 @@ def fused_passes(
 
     if recording is not None and recorded:
         longest = max(len(sequences[index]) for index in recorded)
-        for batch in split_tree([sequences[index] for index in recorded], 4 * max(budget, longest)):
+        for batch in split_tree([sequences[index] for index in recorded], _RECORDED_BUDGETS * max(budget, longest)):
             yield ScoringPass([recorded[item] for item in batch], partial(recorded_states, recording), reused=True)
-    for batch in split_tree([sequences[index] for index in unrecorded], 2 * budget):
+    for batch in split_tree([sequences[index] for index in unrecorded], _UNRECORDED_BUDGETS * budget):
         yield ScoringPass([unrecorded[item] for item in batch], computed_states)

@@ -80,10 +80,11 @@ class TreeCache(NoCache):
         self.slots.keep_only(needed)
 
     def last_states(self, sequences: Sequence[list[int]]) -> Tensor:
-        return self.finish(self.fill(sequences))
+        ends = self.fill(sequences)
+        return self.slots.hidden.index_select(0, torch.tensor(ends, device=self.slots.hidden.device))
 
-    def fill(self, sequences: Sequence[list[int]]) -> Tensor:
-        """Fill the slots of all the nodes of `sequences`, and return the hidden slot of each one's last node."""
+    def fill(self, sequences: Sequence[list[int]]) -> list[int]:
+        """Fill the slots of all the nodes of `sequences`, and return each one's last node."""
         long_sequences = [ids for ids in sequences if len(ids) > self.budget]
         while True:  # a long prompt goes in by stretches, which keeps the mask small
             stretches = []
@@ -95,7 +96,7 @@ class TreeCache(NoCache):
                 return self._feed(sequences)
             self._feed(stretches)
 
-    def _feed(self, sequences: Sequence[list[int]]) -> Tensor:
+    def _feed(self, sequences: Sequence[list[int]]) -> list[int]:
         size_before = len(self.tree)
         paths = [self.tree.add(ids) for ids in sequences]
         ends = [path.item(-1) for path in paths]
@@ -110,7 +111,7 @@ class TreeCache(NoCache):
             if len(new):
                 self.run_tree(batch_sequences, batch_paths, new, old=nodes[computed[nodes]])
                 computed[new] = True
-        return self.slots.hidden.index_select(0, torch.tensor(ends, device=self.slots.hidden.device))
+        return ends
 
     def passes(self, sequences: Sequence[list[int]], cached: list[int]) -> list[list[int]]:
         """The indices of the `sequences` in each pass. `cached` counts the tokens of each that are computed."""
@@ -137,10 +138,6 @@ class TreeCache(NoCache):
         positions = torch.tensor([[len(ids) - 1] for ids in rows])
         hidden, _ = forward(self.model, last_ids, cache, use_cache=True, attention_mask=mask, position_ids=positions)
         return hidden[:, 0]
-
-    def finish(self, states: Tensor) -> Tensor:
-        """Last hidden states, from what the hidden slots hold."""
-        return states
 
     def in_rows(self, sequences: Sequence[list[int]]) -> NoCache:
         padded_tokens = len(sequences) * max(map(len, sequences))
@@ -212,7 +209,7 @@ class Branches(NoCache):
         self.length += 1
         for row, state in zip(self.rows, hidden, strict=True):
             row.hidden.append(state)
-        return self.source.finish(hidden[np.argsort(order).tolist()])
+        return hidden[np.argsort(order).tolist()]
 
     def close(self) -> None:
         while self.rows:
