@@ -32,6 +32,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--processes", type=int)
     parser.add_argument("--smoke", action="store_true", help="one seed and a tiny budget, to see that entries start")
+    parser.add_argument("--draw", action="store_true", help="run nothing, and use the proofs that the folder holds")
     return parser.parse_args()
 
 
@@ -46,6 +47,8 @@ def _chosen(only: list[str] | None) -> list[tuple[str, Entry]]:
 
 def prove(entry: Entry, options: argparse.Namespace) -> wb.Proof:
     folder = options.dir / re.sub(r"\W+", "-", f"{entry.name} {entry.task_name}".strip().lower())
+    if options.draw:
+        return wb.Proof(folder)
     keywords = {"dir": folder, "seeds": range(options.first_seed, options.first_seed + options.seeds), **entry.options}
     if options.smoke:
         keywords |= {"dir": options.dir / "smoke" / folder.name, "seeds": [100], "budget": SMOKE_BUDGET}
@@ -57,6 +60,11 @@ def prove(entry: Entry, options: argparse.Namespace) -> wb.Proof:
         progress=False,
         **keywords,
     )
+
+
+def _has_all_trials(entry: Entry, proof: wb.Proof) -> bool:
+    trials = proof.trials()
+    return len(trials) >= 2 * SEEDS * len(entry.grounds()) and set(range(SEEDS)) <= set(trials["seed"])
 
 
 def publish(cells: pd.DataFrame, entries: list[Entry]) -> None:
@@ -73,15 +81,16 @@ def main() -> None:
     if not chosen:
         raise SystemExit("None of these methods names a probe that it was designed for.")
     tables = []
+    is_whole = not (options.only or options.smoke)
     for family, entry in chosen:
         proof = prove(entry, options)
         print(proof, f"A trial took {proof.trials()['seconds'].mean():.1f} s.\n", sep="\n", flush=True)
         tables.append(cells_of(family, entry, proof))
+        is_whole = is_whole and _has_all_trials(entry, proof)
     cells = pd.concat(tables, ignore_index=True)
     failed = cells[cells["verdict"] == "failed"]
     if len(failed):
         raise SystemExit(f"Trials failed for {', '.join(failed['method'].unique())}. See the reports in {options.dir}.")
-    is_partial = options.only or options.designed or options.smoke
-    if not is_partial and options.first_seed == 0 and options.seeds >= SEEDS:
+    if is_whole:
         publish(cells, [entry for _, entry in chosen])
         print(f"The table and the picture are in {DOCS}.")

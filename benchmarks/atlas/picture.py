@@ -44,7 +44,14 @@ def _draw_panel(axes: Axes, methods: list[str], cells: pd.DataFrame, lines: int)
     axes.spines[:].set_visible(False)
 
 
+def _with_a_row_for_each_task(cells: pd.DataFrame) -> pd.DataFrame:
+    """A method with several tasks of its own gets a row for each."""
+    shares_a_place = cells.duplicated(["method", "column"], keep=False)
+    return cells.assign(method=cells["method"].mask(shares_a_place, cells["method"] + ": " + cells["probe"]))
+
+
 def heat_map(cells: pd.DataFrame) -> Figure:
+    cells = _with_a_row_for_each_task(cells)
     methods = list(dict.fromkeys(cells["method"]))
     lines = (len(methods) + 1) // 2
     figure = Figure(figsize=(14.5, 0.25 * lines + 1.5), layout="constrained")
