@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Table', 'parameters_of', 'defaults_of', 'constants_of', 'attributes_of', 'encoded', 'decoded', 'as_code', 'made_with',
-           'factories_behind', 'table_entry', 'table_of', 'merged', 'former_defaults', 'with_former_defaults',
-           'ChangedDefault', 'changed_defaults', 'changes_in']
+           'factories_behind', 'table_entry', 'table_of', 'edition_of', 'merged', 'former_defaults',
+           'with_former_defaults', 'ChangedDefault', 'changed_defaults', 'changes_in']
 
 # %% ../../nbs/run_folder/13_defaults.ipynb #dfce1f61
 import dataclasses
@@ -169,6 +169,11 @@ def _full_name(definition: Any) -> tuple[str, str]:
     return definition.__name__, definition.__module__
 
 
+def edition_of(table: Table, owner: str = "Trainer") -> int:
+    """The edition of the recipes that a run began with. The first edition did not record its number."""
+    return table.get(owner, {}).get("edition", 1)
+
+
 def merged(old: Table, new: Table) -> Table:
     """The entries of `new`, with the values that `old` has for them."""
     table = {}
@@ -178,7 +183,7 @@ def merged(old: Table, new: Table) -> Table:
             key: entry[key] | earlier.get(key, {}) for key in ("defaults", "constants") if key in entry
         }
         if earlier and "edition" in entry:
-            table[name]["edition"] = earlier.get("edition", 1)
+            table[name]["edition"] = edition_of(old, name)
     return table
 
 # %% ../../nbs/run_folder/13_defaults.ipynb #43431f4d

@@ -20,6 +20,7 @@ from agentrl_wb.run_folder.defaults import (
     changed_defaults,
     constants_of,
     defaults_of,
+    edition_of,
     former_defaults,
 )
 from .definitions import library_classes
@@ -66,7 +67,7 @@ class AsRecorded:
     def __init__(self, table: Table) -> None:
         self._table = table
         self._news = functools.cache(self._find_news)
-        self._is_first_edition = "Trainer" in table and table["Trainer"].get("edition", 1) == 1
+        self._is_first_edition = "Trainer" in table and edition_of(table) == 1
 
     def __call__(self, part: Any, settings: dict[str, Any]) -> dict[str, Any]:
         if self._is_first_edition and is_dataclass(part):  # that edition did not record these fields

@@ -23,7 +23,7 @@ from ..credit import make as make_estimator
 from ..curricula.base import Curriculum
 from ..models.policy import Policy
 from ..models.weights.identity import model_digest
-from ..run_folder.defaults import ChangedDefault, Table, changed_defaults, changes_in, defaults_of
+from ..run_folder.defaults import ChangedDefault, Table, changed_defaults, changes_in, defaults_of, edition_of
 from ..run_folder.definitions import library_definitions
 from ..run_folder.fingerprint import Describer
 from ..run_folder.reader import RunFolder
@@ -111,10 +111,6 @@ def _restored_keyword(
 _PARTS = ("rewards", "credit", "losses", "transforms", "curriculum", "agent")
 
 
-def _is_earlier_edition(header: Header) -> bool:
-    return recorded_defaults(header).get("Trainer", {}).get("edition", 1) < EDITION
-
-
 def _has_recorded_parts(keywords: Mapping[str, Any], header: Header) -> bool:
     parts = {name: _as_recorded(name, keywords[name], keywords) for name in _PARTS}
     describer = Describer()
@@ -126,8 +122,6 @@ def _has_recorded_parts(keywords: Mapping[str, Any], header: Header) -> bool:
 
 
 def _with_former_parts(keywords: dict[str, Any], header: Header) -> dict[str, Any]:
-    if not _is_earlier_edition(header):
-        return keywords
     earlier = keywords | {name: former(keywords[name]) for name in _PARTS}
     earlier["credit"] = earlier["credit"] or "grpo"
     swapped = [name for name in _PARTS if not alike(earlier[name], keywords[name])]
@@ -144,7 +138,7 @@ def _with_former_splits(keywords: dict[str, Any], header: Header) -> dict[str, A
             keywords[name] = list(keywords[name])
     copies: dict[int, Any] = {}
     earlier = {name: split_by_id(keywords[name], copies) for name in ("env", "tasks", "eval_tasks", "curriculum")}
-    if not _is_earlier_edition(header) or all(value is keywords[name] for name, value in earlier.items()):
+    if all(value is keywords[name] for name, value in earlier.items()):
         return keywords
     restorer = Restorer(recorded_defaults(header), describer_for(header), met=[])
 
@@ -172,7 +166,7 @@ def with_recorded_defaults(
     for name in ("rewards", "losses", "transforms"):  # these may be iterators, which can be read only once
         if keywords.get(name) is not None:
             keywords[name] = _as_recorded(name, keywords[name], keywords)
-    if owner.__name__ == "Trainer":
+    if owner.__name__ == "Trainer" and edition_of(table) < EDITION:
         keywords = _with_former_splits(keywords, header)
         keywords = _with_former_parts(keywords, header)
     changed_keywords = changed_defaults(table, owner.__name__, keyword_defaults(owner))
