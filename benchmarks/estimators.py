@@ -24,13 +24,9 @@ ESTIMATORS = {
     "GAE, lam=0.5": wb.credit.GAE(lam=0.5),
     "GiGPO": "GiGPO",
     "GiGPO, by observation": wb.credit.GiGPO(key="observation"),
-    "BiPACE, radius=0.1": wb.credit.BiPACE(radius=0.1),
-    **{name: name for name in ("RewardFlow", "ECHO")},
+    **{name: name for name in ("BiPACE", "RewardFlow", "ECHO")},
     "CWGRPO": wb.credit.CWGRPO(judge=went_somewhere_new),
-    "SPO, temperature=None": wb.credit.SPO(temperature=None),
-    "SCPO, match_actions=False": wb.credit.SCPO(match_actions=False),
-    "TStar, merge=prefix": wb.credit.TStar(merge="prefix"),
-    "AReW": "AReW",
+    **{name: name for name in ("SPO", "SCPO", "TStar", "AReW")},
 }
 
 
