@@ -15,8 +15,9 @@ import pandas as pd
 import agentrl_wb as wb
 
 from .entry import Entry, entries_by_family
+from .follow_ups import FOLLOW_UPS
 from .picture import heat_map
-from .results import cells_of, fill, remarks, verdict_table
+from .results import cells_of, fill, follow_up_table, remarks, verdict_table
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 SEEDS = 5
@@ -32,6 +33,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--processes", type=int)
     parser.add_argument("--smoke", action="store_true", help="one seed and a tiny budget, to see that entries start")
+    parser.add_argument("--follow-ups", action="store_true", help="only the follow-ups, which a whole atlas ends with")
     parser.add_argument("--draw", action="store_true", help="run nothing, and use the proofs that the folder holds")
     return parser.parse_args()
 
@@ -67,16 +69,30 @@ def _has_all_trials(entry: Entry, proof: wb.Proof) -> bool:
     return len(trials) >= 2 * SEEDS * len(entry.grounds()) and set(range(SEEDS)) <= set(trials["seed"])
 
 
-def publish(cells: pd.DataFrame, entries: list[Entry]) -> None:
+def follow_up_cells(options: argparse.Namespace) -> pd.DataFrame:
+    tables = []
+    for follow_up in FOLLOW_UPS:
+        if not options.only or follow_up.method in options.only:
+            proof = prove(follow_up.entry(), options)
+            print(proof, flush=True)
+            tables.append(proof.table().assign(method=follow_up.method, change=follow_up.change))
+    return pd.concat(tables, ignore_index=True)
+
+
+def publish(cells: pd.DataFrame, follow_ups: pd.DataFrame, entries: list[Entry]) -> None:
     """Put the whole atlas into the manual."""
     cells.to_csv(DOCS / "atlas.csv", index=False, float_format="%.4f")
     heat_map(cells).savefig(DOCS / "atlas.png", dpi=110)
     fill(DOCS / "methods.md", "verdicts", verdict_table(cells))
+    fill(DOCS / "atlas.md", "follow-ups", follow_up_table(follow_ups, cells))
     fill(DOCS / "atlas.md", "remarks", remarks(entries))
 
 
 def main() -> None:
     options = _options()
+    if options.follow_ups:
+        follow_up_cells(options)
+        return
     chosen = [(family, entry) for family, entry in _chosen(options.only) if entry.grounds(options.designed)]
     if not chosen:
         raise SystemExit("None of these methods names a probe that it was designed for.")
@@ -92,5 +108,5 @@ def main() -> None:
     if len(failed):
         raise SystemExit(f"Trials failed for {', '.join(failed['method'].unique())}. See the reports in {options.dir}.")
     if is_whole:
-        publish(cells, [entry for _, entry in chosen])
+        publish(cells, follow_up_cells(options), [entry for _, entry in chosen])
         print(f"The table and the picture are in {DOCS}.")

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -33,11 +34,13 @@ def _gains(cells: pd.DataFrame, verdict: str) -> str:
     return ", ".join(f"{cell.probe} {cell.gain:+z.2f}" for cell in found.itertuples())
 
 
+def _with_interval(cell: Any) -> str:
+    return f"{cell.gain:+z.2f} ({cell.low:+z.2f} to {cell.high:+z.2f})"
+
+
 def _where_designed(cells: pd.DataFrame) -> str:
     designed = cells[cells["designed_for"] & cells["verdict"].isin(MEASURED)]
-    return "; ".join(
-        f"{cell.probe} {cell.gain:+z.2f} ({cell.low:+z.2f} to {cell.high:+z.2f})" for cell in designed.itertuples()
-    )
+    return "; ".join(f"{cell.probe} {_with_interval(cell)}" for cell in designed.itertuples())
 
 
 def _no_effect(cells: pd.DataFrame) -> str:
@@ -54,6 +57,15 @@ def verdict_table(cells: pd.DataFrame) -> str:
     for (method, against), own in cells.groupby(["method", "against"], sort=False):
         found = [_gains(own, "better"), _gains(own, "worse"), _no_effect(own), _where_designed(own)]
         lines.append(_row(method, against, *found))
+    return "\n".join(lines)
+
+
+def follow_up_table(follow_ups: pd.DataFrame, cells: pd.DataFrame) -> str:
+    by_default = {(cell.method, cell.probe): cell for cell in cells.itertuples()}
+    lines = [_row("Method", "Task", "Gain in the atlas", "Change", "Gain then"), "|---" * 5 + "|"]
+    for cell in follow_ups.itertuples():
+        before = _with_interval(by_default[cell.method, cell.probe])
+        lines.append(_row(str(cell.method), str(cell.probe), before, str(cell.change), _with_interval(cell)))
     return "\n".join(lines)
 
 
