@@ -1,11 +1,20 @@
 """Where a method did not help, one change that tests a guess at the cause. docs/atlas.md draws the conclusions."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import agentrl_wb as wb
+from agentrl_wb.agents.layers import Asking
+from agentrl_wb.agents.prompts import with_text
 
-from .entry import Arm, Entry, Keywords, entries_by_family
+from .entry import Arm, Entry, Keywords, entries_by_family, on_probe
 from .methods.baselines import REUSE
+from .methods.self_reward import re_pro, steps_in_budget, trapezoid_over
+
+BUDGETS = 5  # about what the extra calls of a memory or an assessment cost
+MORE_TOKENS = "five times the budget"
+LINE_FIRST = f"its line before the observation, {MORE_TOKENS}, and against the same calls unpaid"
 
 
 @dataclass(frozen=True)
@@ -13,15 +22,56 @@ class FollowUp:
     method: str
     place: str  # a probe, or the name of the method's own task
     change: str
-    arm: Arm
+    arm: Arm | None = None  # None keeps the entry's, as it does for the baseline
     options: Keywords = field(default_factory=dict)  # for both arms
+    baseline: Arm | None = None
 
     def entry(self) -> Entry:
-        """The method's entry on that place alone, with this arm. Its baseline and its seeds stay."""
+        """The method's entry on that place alone, with this change. Its seeds stay."""
         entries = [entry for family in entries_by_family().values() for entry in family if entry.name == self.method]
         (entry,) = (entry for entry in entries if self.place in ([entry.task_name] if entry.own_task else entry.probes))
-        name = f"{self.method}, {self.place}, {self.change}"
-        return replace(entry, name=name, arm=self.arm, probes=(self.place,), options={**entry.options, **self.options})
+        return replace(
+            entry,
+            name=f"{self.method}, {self.place}, {self.change}",
+            arm=self.arm or entry.arm,
+            baseline=self.baseline or entry.baseline,
+            probes=(self.place,),
+            options={**entry.options, **self.options},
+        )
+
+
+class LineFirst(wb.agents.Layer):
+    """Goes around a layer that adds a line after the observation, and moves that line before the observation."""
+
+    def ask(self, ask: wb.Ask) -> Asking:
+        if not ask.is_action or len(ask.choices or ()) == 1:
+            return (yield ask)
+        *earlier, last = ask.messages
+        observation, _, line = last["content"].rpartition("\n\n")
+        return (yield replace(ask, messages=with_text([*earlier, last | {"content": observation}], line)))
+
+
+def self_guide_first(probe: Any) -> Keywords:
+    steps = BUDGETS * steps_in_budget(probe, wb.recipes.self_guide())
+    recipe = on_probe(probe, wb.recipes.self_guide(partial(trapezoid_over, steps)))
+    return recipe | {"agent": recipe["agent"] | LineFirst()}
+
+
+def re_pro_first(probe: Any) -> Keywords:
+    recipe = re_pro(probe)
+    return {**recipe, "agent": recipe["agent"] | LineFirst()}
+
+
+def unpaid(arm: Any, probe: Any) -> Keywords:
+    return {**arm(probe), "rewards": []}
+
+
+def no_list_of_actions(probe: Any) -> Keywords:
+    return on_probe(probe, {"agent": wb.agents.Perceive("choose", show_choices=False)})
+
+
+def more_tokens(probe: str) -> Keywords:
+    return {"budget": BUDGETS * wb.probes.make(probe).budget}
 
 
 FOLLOW_UPS = [
@@ -34,4 +84,15 @@ FOLLOW_UPS = [
     FollowUp("AReW", "trail", "`weight=2`", {"credit": wb.credit.AReW(weight=2.0)}),
     FollowUp("self-play", "two-sided bargaining", "one adapter", wb.recipes.self_play() | {"roles": []}),
     FollowUp("self-play", "two-sided bargaining", "four times the budget", wb.recipes.self_play(), {"budget": 16_000}),
+    FollowUp(
+        "Self-Guide", "needle", LINE_FIRST, self_guide_first, more_tokens("needle"), partial(unpaid, self_guide_first)
+    ),
+    FollowUp("RePro", "delay", LINE_FIRST, re_pro_first, more_tokens("delay"), partial(unpaid, re_pro_first)),
+    FollowUp("AgentSpec", "novel", f"no list of actions, and {MORE_TOKENS}", no_list_of_actions, more_tokens("novel")),
+    FollowUp("Supersede", "recall", MORE_TOKENS, options=more_tokens("recall")),
+    FollowUp("MemFactory", "recall", MORE_TOKENS, options=more_tokens("recall")),
+    FollowUp("ContextBudget", "recall", MORE_TOKENS, options=more_tokens("recall")),
+    FollowUp("SWE-MeM", "recall", MORE_TOKENS, options=more_tokens("recall")),
+    FollowUp("Complementary RL", "rules", MORE_TOKENS, options=more_tokens("rules")),
+    FollowUp("Connect the Dots", "packs", MORE_TOKENS, options={"budget": BUDGETS * 20_000}),
 ]

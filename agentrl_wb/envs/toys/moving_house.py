@@ -61,7 +61,7 @@ class MovingHouse(Env):
         self.cities = rng.sample(_CITIES.of(task), self.lines)
         last_move = rng.randrange(self.lines)
         self.home = self.cities[last_move]
-        wording = task if self.new_phrases else Task()
+        wording = task if self.new_phrases else Task()  # a blank task gets the words of training
         self.stream = []
         for position, city in enumerate(self.cities):
             earlier_move = position < last_move and rng.random() < 1 / 3
