@@ -95,4 +95,5 @@ FOLLOW_UPS = [
     FollowUp("SWE-MeM", "recall", MORE_TOKENS, options=more_tokens("recall")),
     FollowUp("Complementary RL", "rules", MORE_TOKENS, options=more_tokens("rules")),
     FollowUp("Connect the Dots", "packs", MORE_TOKENS, options={"budget": BUDGETS * 20_000}),
+    FollowUp("Connect the Dots", "packs", "the trainer's entropy bonus", options={"losses": wb.losses.defaults()}),
 ]
