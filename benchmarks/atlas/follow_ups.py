@@ -6,11 +6,13 @@ from typing import Any
 
 import agentrl_wb as wb
 from agentrl_wb.agents.layers import Asking
-from agentrl_wb.agents.prompts import with_text
+from agentrl_wb.agents.prompts import followed_by, with_text
+from agentrl_wb.core.text import sentences_of
 
 from .entry import Arm, Entry, Keywords, entries_by_family, on_probe
 from .methods.baselines import REUSE
 from .methods.self_reward import re_pro, steps_in_budget, trapezoid_over
+from .methods.skills import arm
 
 BUDGETS = 5  # about what the extra calls of a memory or an assessment cost
 MORE_TOKENS = "five times the budget"
@@ -51,6 +53,21 @@ class LineFirst(wb.agents.Layer):
         return (yield replace(ask, messages=with_text([*earlier, last | {"content": observation}], line)))
 
 
+class FixedLine(wb.agents.Layer):
+    """Adds what an assessment would, and makes no call for it."""
+
+    def ask(self, ask: wb.Ask) -> Asking:
+        return (yield replace(ask, messages=followed_by(ask.messages, "How it is going: positive")))
+
+
+def fixed_line_after(probe: Any) -> Keywords:
+    return on_probe(probe, {"agent": FixedLine()})
+
+
+def fixed_line_before(probe: Any) -> Keywords:
+    return on_probe(probe, {"agent": FixedLine() | LineFirst()})
+
+
 def self_guide_first(probe: Any) -> Keywords:
     steps = BUDGETS * steps_in_budget(probe, wb.recipes.self_guide())
     recipe = on_probe(probe, wb.recipes.self_guide(partial(trapezoid_over, steps)))
@@ -62,12 +79,20 @@ def re_pro_first(probe: Any) -> Keywords:
     return {**recipe, "agent": recipe["agent"] | LineFirst()}
 
 
-def unpaid(arm: Any, probe: Any) -> Keywords:
-    return {**arm(probe), "rewards": []}
+def unpaid(paid: Any, probe: Any) -> Keywords:
+    return {**paid(probe), "rewards": []}
 
 
 def no_list_of_actions(probe: Any) -> Keywords:
     return on_probe(probe, {"agent": wb.agents.Perceive("choose", show_choices=False)})
+
+
+def first_sentence(observation: str) -> str:
+    return sentences_of(observation)[0]
+
+
+def only_the_sign(probe: Any) -> Keywords:
+    return on_probe(probe, {"agent": wb.agents.Perceive(first_sentence, show_choices=False)})
 
 
 def more_tokens(probe: str) -> Keywords:
@@ -84,15 +109,20 @@ FOLLOW_UPS = [
     FollowUp("AReW", "trail", "`weight=2`", {"credit": wb.credit.AReW(weight=2.0)}),
     FollowUp("self-play", "two-sided bargaining", "one adapter", wb.recipes.self_play() | {"roles": []}),
     FollowUp("self-play", "two-sided bargaining", "four times the budget", wb.recipes.self_play(), {"budget": 16_000}),
+    FollowUp("Self-Guide", "needle", "only a fixed line, after the observation", fixed_line_after),
+    FollowUp("Self-Guide", "needle", "only a fixed line, before the observation", fixed_line_before),
     FollowUp(
         "Self-Guide", "needle", LINE_FIRST, self_guide_first, more_tokens("needle"), partial(unpaid, self_guide_first)
     ),
     FollowUp("RePro", "delay", LINE_FIRST, re_pro_first, more_tokens("delay"), partial(unpaid, re_pro_first)),
     FollowUp("AgentSpec", "novel", f"no list of actions, and {MORE_TOKENS}", no_list_of_actions, more_tokens("novel")),
+    FollowUp("AgentSpec", "novel", "no list of actions, and a rule that keeps the sign", only_the_sign),
     FollowUp("Supersede", "recall", MORE_TOKENS, options=more_tokens("recall")),
     FollowUp("MemFactory", "recall", MORE_TOKENS, options=more_tokens("recall")),
     FollowUp("ContextBudget", "recall", MORE_TOKENS, options=more_tokens("recall")),
     FollowUp("SWE-MeM", "recall", MORE_TOKENS, options=more_tokens("recall")),
+    FollowUp("ATOD", "delay", MORE_TOKENS, options=more_tokens("delay")),
+    FollowUp("Skill-SD", "rules", "`weight=0.2`", arm(partial(wb.recipes.skill_sd, weight=0.2))),
     FollowUp("Complementary RL", "rules", MORE_TOKENS, options=more_tokens("rules")),
     FollowUp("Connect the Dots", "packs", MORE_TOKENS, options={"budget": BUDGETS * 20_000}),
     FollowUp("Connect the Dots", "packs", "the trainer's entropy bonus", options={"losses": wb.losses.defaults()}),

@@ -62,10 +62,11 @@ def verdict_table(cells: pd.DataFrame) -> str:
 
 def follow_up_table(follow_ups: pd.DataFrame, cells: pd.DataFrame) -> str:
     by_default = {(cell.method, cell.probe): cell for cell in cells.itertuples()}
-    lines = [_row("Method", "Task", "Gain in the atlas", "Change", "Gain then"), "|---" * 5 + "|"]
+    lines = [_row("Method", "Task", "Gain in the atlas", "Change", "Gain then", "Score then"), "|---" * 6 + "|"]
     for cell in follow_ups.itertuples():
         before = _with_interval(by_default[cell.method, cell.probe])
-        lines.append(_row(str(cell.method), str(cell.probe), before, str(cell.change), _with_interval(cell)))
+        after = [_with_interval(cell), f"{cell.score:z.2f}"]
+        lines.append(_row(str(cell.method), str(cell.probe), before, str(cell.change), *after))
     return "\n".join(lines)
 
 

@@ -6,6 +6,7 @@ import agentrl_wb as wb
 from agentrl_wb.recipes.pivot_rl import _turn_tasks
 
 from ..entry import Entry, Keywords
+from .hierarchy import QUEST, Quest
 
 REUSE = {"epochs": 2, "minibatches": 2}  # with one update on each batch, no ratio ever leaves 1
 FOUR_UPDATES = "Both arms make four updates on each batch, since with one they would be the same."
@@ -69,5 +70,14 @@ ENTRIES = [
         against="GRPO with an entropy bonus",
         designed_for=("needle",),
         note="In most probes the next observation says little about the action, which leaves it little to learn.",
+    ),
+    Entry(
+        "EnvRL",
+        wb.recipes.env_rl(ENV_RL_STEPS),
+        baseline={"losses": wb.losses.defaults()},
+        against="GRPO with an entropy bonus",
+        own_task=Quest,
+        task_name="quest",
+        note=QUEST,
     ),
 ]

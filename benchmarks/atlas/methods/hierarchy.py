@@ -10,6 +10,7 @@ from agentrl_wb.probes.solving import Outcome
 from ..entry import PROBES, Entry, Keywords, on_probe
 
 FINDS = ("key", "map", "rope")
+QUEST = "In `quest`, the next observation tells whether a door was right, and only the exit pays."
 
 
 class Stage(NamedTuple):

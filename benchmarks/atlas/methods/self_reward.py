@@ -9,6 +9,7 @@ from agentrl_wb.recipes.re_pro import Progress
 from agentrl_wb.recipes.ref_grpo import FirstTwoThirds
 from agentrl_wb.recipes.self_guide import trapezoid
 from atlas.entry import PROBES, Entry, Keywords, on_probe
+from atlas.methods.hierarchy import QUEST, Quest
 
 SHORT_REPLIES = {"sampling": wb.Sampling(max_new_tokens=8)}
 
@@ -76,8 +77,7 @@ ENTRIES = [
         "Self-Guide",
         self_guide,
         designed_for=("delay", "needle"),
-        note="Its schedule is fitted to the length of a trial. An assessment takes several times the tokens of an "
-        "action here, so the budget leaves it few steps, and a loss is mostly that cost.",
+        note="Its schedule is fitted to the length of a trial.",
     ),
     Entry(
         "RefGRPO",
@@ -95,17 +95,17 @@ ENTRIES = [
         designed_for=("delay",),
         probes=tuple(name for name in PROBES if name != "team"),
         left_out="Its review of an episode would mix the private text of two seats.",
-        note="Its two estimates for each turn take several times the tokens of the action here, so the budget "
-        "leaves it few steps, and a loss is mostly that cost.",
+        note="It hardly learns here, so its gain on `patience` only means that it escapes GiGPO's trap.",
     ),
     Entry("ARCO", lambda probe: wb.recipes.arco(), designed_for=("delay", "noise")),
+    Entry("ARCO", lambda env: wb.recipes.arco(), own_task=Quest, task_name="quest", note=QUEST),
     Entry(
         "HiRO-Nav",
         reason_if_unsure,
         baseline=always_reason,
         against="reasoning before every action",
         designed_for=("rules", "mixed"),
-        note="The pocket model's thoughts are random words, so this shows only what the gate saves.",
+        note="The pocket model's thoughts are random words, and neither arm learns much. So the row says little.",
         options=SHORT_REPLIES,
     ),
     Entry(
