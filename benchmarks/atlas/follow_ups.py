@@ -8,6 +8,7 @@ import agentrl_wb as wb
 from agentrl_wb.agents.layers import Asking
 from agentrl_wb.agents.prompts import followed_by, with_text
 from agentrl_wb.core.text import sentences_of
+from agentrl_wb.credit.rubrics import three_questions
 
 from .entry import Arm, Entry, Keywords, entries_by_family, on_probe
 from .methods.baselines import REUSE
@@ -95,6 +96,11 @@ def only_the_sign(probe: Any) -> Keywords:
     return on_probe(probe, {"agent": wb.agents.Perceive(first_sentence, show_choices=False)})
 
 
+def rubric_without_result(turn: wb.Turn, episode: wb.Episode) -> list[str]:
+    situation, task, _ = three_questions(turn, episode)
+    return [situation, task]
+
+
 def more_tokens(probe: str) -> Keywords:
     return {"budget": BUDGETS * wb.probes.make(probe).budget}
 
@@ -121,6 +127,7 @@ FOLLOW_UPS = [
     FollowUp("MemFactory", "recall", MORE_TOKENS, options=more_tokens("recall")),
     FollowUp("ContextBudget", "recall", MORE_TOKENS, options=more_tokens("recall")),
     FollowUp("SWE-MeM", "recall", MORE_TOKENS, options=more_tokens("recall")),
+    FollowUp("ARCO", "delay", "the scorer sees no result", wb.recipes.arco(writer=rubric_without_result)),
     FollowUp("ATOD", "delay", MORE_TOKENS, options=more_tokens("delay")),
     FollowUp("Skill-SD", "rules", "`weight=0.2`", arm(partial(wb.recipes.skill_sd, weight=0.2))),
     FollowUp("Complementary RL", "rules", MORE_TOKENS, options=more_tokens("rules")),
