@@ -1,4 +1,4 @@
-"""Where a method did not help, one change that tests a guess at the cause. docs/atlas.md draws the conclusions."""
+"""Where a method did not help, a change that tests a guess at the cause. docs/atlas.md draws the conclusions."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +11,7 @@ from agentrl_wb.core.text import sentences_of
 from agentrl_wb.credit.rubrics import three_questions
 
 from .entry import Arm, Entry, Keywords, entries_by_family, on_probe
-from .methods.baselines import REUSE
+from .methods.baselines import ENV_RL_STEPS, REUSE
 from .methods.self_reward import re_pro, steps_in_budget, trapezoid_over
 from .methods.skills import arm
 
@@ -128,6 +128,9 @@ FOLLOW_UPS = [
     FollowUp("ContextBudget", "recall", MORE_TOKENS, options=more_tokens("recall")),
     FollowUp("SWE-MeM", "recall", MORE_TOKENS, options=more_tokens("recall")),
     FollowUp("ARCO", "delay", "the scorer sees no result", wb.recipes.arco(writer=rubric_without_result)),
+    FollowUp("EnvRL", "quest", "`weight=0.02`", wb.recipes.env_rl(ENV_RL_STEPS, weight=0.02)),
+    FollowUp("difference rewards", "team", "groups of 2", options={"group_size": 2}),
+    FollowUp("DeltaMem", "moved", MORE_TOKENS, options={"budget": BUDGETS * 20_000}),
     FollowUp("ATOD", "delay", MORE_TOKENS, options=more_tokens("delay")),
     FollowUp("Skill-SD", "rules", "`weight=0.2`", arm(partial(wb.recipes.skill_sd, weight=0.2))),
     FollowUp("Complementary RL", "rules", MORE_TOKENS, options=more_tokens("rules")),

@@ -74,8 +74,10 @@ def remarks(entries: list[Entry]) -> str:
     """Each remark of the entries once, after the methods that make it."""
     names_by_remark: dict[str, list[str]] = {}
     for entry in entries:
-        for remark in filter(None, (entry.note, entry.left_out)):
-            names_by_remark.setdefault(remark, []).append(entry.name)
+        on_its_task = f"{entry.name} on {entry.task_name}" if entry.own_task else entry.name
+        for remark, name in ((entry.note, on_its_task), (entry.left_out, entry.name)):
+            if remark:
+                names_by_remark.setdefault(remark, []).append(name)
     return "\n".join(f"- **{', '.join(dict.fromkeys(names))}.** {remark}" for remark, names in names_by_remark.items())
 
 
