@@ -7,7 +7,6 @@ __all__ = ['NO_CRITIC', 'Critic', 'Rewind']
 
 # %% ../../nbs/agents/13_rewinding.ipynb #87e3d3ee
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -22,6 +21,7 @@ from ..core.records import Step
 from ..core.sampler import Ask, Sampler, Trial
 from ..core.text import text_of
 from ..core.util.errors import UsageError
+from ..core.util.waiting import closed_after, finished
 
 NO_CRITIC = "no critic"
 Critic: TypeAlias = Sampler | Callable[[str, Step], str | None] | None
@@ -47,8 +47,8 @@ class Rewind(Layer):
         problem = f"A rewinding critic tries each action on a fork of {type(setup.env).__name__}"
         if setup.workers:
             raise UsageError(f"{problem}, which cannot be done in a worker. Use workers=0.")
-        with closing(clone(setup.env)) as env, within(evaluating=True):
-            env.reset(setup.tasks[0])
+        with closed_after(clone(setup.env)) as env, within(evaluating=True):
+            finished(env.reset(setup.tasks[0]))
             try:
                 env.fork().close()
             except (UsageError, NotImplementedError) as error:

@@ -24,6 +24,7 @@ from ..core.rollouts import Rollouts
 from ..core.util.errors import UsageError, log
 from ..core.util.plain import to_plain
 from ..core.util.seeds import derive_seed
+from ..core.util.waiting import closed_after, finished
 from ..core.util.watchdog import Timeout, Watchdog
 from ..credit.states import state_keys
 from ..sampling.collect import EpisodeSpec
@@ -79,11 +80,11 @@ def _faults(spec: EpisodeSpec, watchdog: Watchdog, episode: Episode) -> Iterator
         yield "Equal states do not compare equal, so no estimator can match them. Use strings, numbers or tuples."
     if _trace(again(beside_a_fork)) != _trace(episode) or [*map(outcome_of, forked)] != [*map(outcome_of, twin.turns)]:
         yield "fork() gives no independent copy: it plays differently, or playing it changes the original."
-    with closing(clone(spec.env)) as used:
+    with closed_after(clone(spec.env)) as used:
         for _ in range(2):
-            first = checked_step(watchdog.call(used.reset, episode.task), "reset()")
+            first = checked_step(watchdog.call(lambda: finished(used.reset(episode.task))), "reset()")
             with Dice(0):
-                watchdog.call(used.step, episode.actions[0])
+                watchdog.call(lambda: finished(used.step(episode.actions[0])))
         if to_plain([first.observation, first.choices]) != to_plain([twin.turns[0].observation, twin.turns[0].choices]):
             yield "reset() keeps something from the episode before. Set every attribute that step() changes."
 
@@ -129,7 +130,7 @@ def _problem_of(watchdog: Watchdog, env: Env, task: Task) -> str:
             runner.start()
             opening = to_plain([runner.env.instructions, runner.step.observation, runner.step.state])
             while has_expert(env) and not runner.over:
-                act(runner, watchdog.call(runner.env.expert))
+                act(runner, runner.expert())
         except (Exception, Timeout):  # a task that cannot be played matches no other
             return repr(task)
     return repr([opening, runner.episode.actions])
@@ -147,7 +148,7 @@ def check_env(env: Env, tasks: Tasks = 8, *, seed: int = 0) -> EnvCheck:
         return rng.choice(runner.step.choices or _JUNK)
 
     def as_expert(runner: EpisodeRunner) -> str:
-        action = watchdog.call(runner.env.expert)
+        action = runner.expert()
         if not isinstance(action, str) or action not in (runner.step.choices or [action]):
             raise UsageError(f"expert() gave {action!r:.80}, which is not an action on offer.")
         return action
@@ -163,6 +164,13 @@ def check_env(env: Env, tasks: Tasks = 8, *, seed: int = 0) -> EnvCheck:
                 except (Exception, Timeout) as error:
                     after = f", after the action {runner.episode.actions[-1]!r:.40}" if runner.episode.turns else ""
                     faults.setdefault(f"{type(error).__name__}{after}: {error!s:.300}", task)
+        for action in getattr(env, "_trial_actions", list)():
+            with closing(spec.runner(Episode(task), watchdog)) as runner:
+                try:
+                    runner.start()
+                    act(runner, action)
+                except (Exception, Timeout) as error:
+                    faults.setdefault(f"{type(error).__name__}, after the action {action!r:.60}: {error!s:.300}", task)
     if _in_both_splits(env):
         faults["Some tasks are in both the train and the test split."] = None
     if faults:

@@ -107,7 +107,7 @@ class Probe:
     def expert(self, runner: EpisodeRunner) -> str:
         if not has_expert(runner.env):
             return self.any(runner)
-        action = self.watchdog.call(runner.env.expert)
+        action = runner.expert()
         self.actions += [action] * (action not in self.actions)
         return action
 

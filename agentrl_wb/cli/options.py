@@ -73,8 +73,10 @@ def load_object(option: str, text: str) -> tuple[str, Any]:
     return name, members[name]
 
 
-def _env_class(file: Path, name: str) -> type[Env]:
+def _env_in_file(file: Path, name: str) -> type[Env] | Env:
     module = _import_file(file, "--env path/to/file.py:Class")
+    if isinstance(vars(module).get(name), Env):
+        return vars(module)[name]
     found = {key: item for key, item in vars(module).items() if inspect.isclass(item) and issubclass(item, Env)}
     if not (found := {key: item for key, item in found.items() if item is not Env}):
         raise UsageError(f"{file} defines no subclass of wb.Env.")
@@ -87,7 +89,11 @@ def load_env(name: str, pairs: list[str] | None = None) -> Env:
     keywords, (file, is_file, class_name) = _keywords(pairs or []), name.rpartition(".py")
     if not is_file:
         return envs.make(name, **keywords)
-    kind = _env_class(Path(f"{file}.py"), class_name.removeprefix(":"))
+    kind = _env_in_file(Path(f"{file}.py"), class_name.removeprefix(":"))
+    if isinstance(kind, Env):
+        if keywords:
+            raise UsageError(f"{name} is an environment that is already made, so it takes no --env-arg.")
+        return kind
     try:
         inspect.signature(kind).bind(**keywords)
     except TypeError as error:

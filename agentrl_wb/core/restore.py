@@ -14,9 +14,11 @@ from typing import Any
 
 from .chance import Dice
 from .env import Env, clone
+from .own_prompts import action_for
 from .records import Episode, Step, Turn
 from .util.errors import UsageError
 from .util.plain import to_plain
+from .util.waiting import finished
 
 # %% ../../nbs/core/15_restore.ipynb #d4933575
 def comparable(*values: Any) -> str:
@@ -28,11 +30,11 @@ def restored(prototype: Env, episode: Episode, turns: Sequence[Turn]) -> tuple[E
     """A copy of `prototype` after these first `turns` of `episode`, and its last step. The caller closes it."""
     env = clone(prototype)
     with ExitStack() as on_error:
-        on_error.callback(env.close)
-        step = env.reset(copy.deepcopy(episode.task))
+        on_error.callback(lambda: finished(env.close()))
+        step = finished(env.reset(copy.deepcopy(episode.task)))
         for turn in turns:
             with Dice.of(episode.seed, turn.index, turn.draws):
-                step = env.step(turn.action)
+                step = finished(env.step(action_for(step, turn)))
             if comparable(step.state) != comparable(turn.next_state):
                 raise UsageError(f"{type(env).__name__} did not repeat a recorded turn. Run wb.check_env on it.")
         on_error.pop_all()

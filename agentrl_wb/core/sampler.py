@@ -13,14 +13,15 @@ from itertools import repeat
 from numbers import Real
 from typing import Any, Self, TypeAlias
 
+from .call_messages import is_tool_call
 from .records import Call, Message
 from .spending import metered
 from .util.errors import UsageError, check_count
 from .util.seeds import derive_seed
 
 # %% auto #0
-__all__ = ['Answer', 'Listing', 'Sampling', 'FinalMessages', 'as_messages', 'as_choices', 'Ask', 'Trial', 'Request', 'Sampler',
-           'answers', 'check_sampler']
+__all__ = ['Answer', 'Listing', 'Sampling', 'FinalMessages', 'as_messages', 'as_choices', 'Ask', 'ToolAsk', 'Trial', 'Request',
+           'Sampler', 'answers', 'check_sampler']
 
 # %% ../../nbs/core/16_sampler.ipynb #d924439f
 @dataclass(frozen=True)
@@ -64,11 +65,16 @@ class FinalMessages(list[Message]):
 
 
 def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
+    if not (isinstance(item, dict) and isinstance(item.get("role"), str)):
+        return False
+    calls = item.get("tool_calls")
+    if not calls:
+        return isinstance(item.get("content"), str)
+    return isinstance(item.get("content"), str | None) and isinstance(calls, _LISTS) and all(map(is_tool_call, calls))
 
 
 def as_messages(messages: Any, source: str) -> list[Message]:
-    """A checked copy of a list of chat messages. A string is one user message."""
+    """A checked copy of a list of chat messages. A string is one user message. Null content becomes empty."""
     if isinstance(messages, FinalMessages):
         return list(messages)
     if isinstance(messages, str):
@@ -78,7 +84,7 @@ def as_messages(messages: Any, source: str) -> list[Message]:
             f"{source} must be text, or a list of messages like {{'role': 'user', 'content': 'text'}}; "
             f"got {messages!r:.200}."
         )
-    return list(map(dict, messages))
+    return [message | {"content": ""} if message.get("content") is None else dict(message) for message in messages]
 
 # %% ../../nbs/core/16_sampler.ipynb #12545121
 def as_choices(choices: Any, source: str) -> list[str] | None:
@@ -122,6 +128,13 @@ class Ask:
             raise UsageError(f"tools must be a list of JSON schemas, as dicts; got {self.tools!r:.200}.")
         if self.model is not None:
             check_sampler(self.model)
+
+
+@dataclass(kw_only=True)
+class ToolAsk(Ask):
+    """An ask whose reply must call `tool`. A `Policy` has the call begun for it, up to the arguments."""
+
+    tool: str
 
 
 @dataclass(frozen=True)
@@ -186,6 +199,10 @@ class Sampler:
     ) -> list[Call]:
         """One reply to each conversation, which is a string or a list of chat messages."""
         return _ask_each(self, conversations, choices, sampling or Sampling(), seed)
+
+    def _start_over(self) -> bool:
+        """Forget what its sessions kept, and say whether the same batches would give the same numbers, bit for bit."""
+        return False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """An agent or environment that holds a model shares it with its copies."""

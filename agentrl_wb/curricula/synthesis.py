@@ -11,7 +11,6 @@ import json
 import random
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +21,7 @@ from ..core.sampler import Ask, Request, Sampler, Sampling, answers
 from ..core.text import observation_text
 from ..core.util.errors import UsageError
 from ..core.util.plain import to_plain
+from ..core.util.waiting import closed_after, finished
 from ..core.util.watchdog import Timeout, Watchdog
 from ..envs.mixture import Mixture, part_of
 
@@ -32,8 +32,8 @@ _CANDIDATES = 32
 
 def _opening(env: Env, task: Task) -> list[str]:
     """The words of the first observation of `task`, and its limit on turns."""
-    with closing(clone(env)) as played, Watchdog(env.timeout) as watchdog, Dice(0):
-        text = observation_text(watchdog.call(played.reset, task).observation)
+    with closed_after(clone(env)) as played, Watchdog(env.timeout) as watchdog, Dice(0):
+        text = observation_text(watchdog.call(lambda: finished(played.reset(task))).observation)
         return [*re.findall(r"\w+|\S", text.lower()), f"{played.max_turns} turns"]
 
 

@@ -7,7 +7,7 @@ __all__ = ['make', 'catalog', 'Courier', 'GuessNumber', 'FrozenLake', 'Sokoban',
            'AbsentSupervisor', 'BoxPushing', 'Tomatoes', 'Bargaining', 'SearchQA', 'TextToSQL', 'Coding', 'Gym',
            'GymLake', 'Taxi', 'BabyAI', 'TextWorld', 'ALFWorld', 'ScienceWorld', 'TextCraft', 'TextArena', 'MiniWoB',
            'OpenEnv', 'ChangingFacts', 'Sorting', 'RulePack', 'TwoSidedBargaining', 'Mixture', 'ExpressCourier',
-           'MovingHouse', 'Tidying']
+           'MovingHouse', 'Tidying', 'mcp_tools']
 
 # %% ../../nbs/envs/index.ipynb #8029d2fd
 import inspect
@@ -30,6 +30,7 @@ from .external.text_craft import TextCraft
 from .external.text_world import TextWorld
 from .mixture import Mixture
 from .rule_pack import RulePack
+from .tools.mcp_tools import mcp_tools
 from .toys.bargaining import Bargaining
 from .toys.changing_facts import ChangingFacts
 from .toys.clue_selector import ClueSelector
@@ -50,7 +51,7 @@ _all_ = [
     "BoatRace", "AbsentSupervisor", "BoxPushing", "Tomatoes", "Bargaining", "SearchQA", "TextToSQL", "Coding",
     "Gym", "GymLake", "Taxi", "BabyAI", "TextWorld", "ALFWorld", "ScienceWorld", "TextCraft", "TextArena", "MiniWoB",
     "OpenEnv", "ChangingFacts", "Sorting", "RulePack", "TwoSidedBargaining", "Mixture", "ExpressCourier",
-    "MovingHouse", "Tidying",
+    "MovingHouse", "Tidying", "mcp_tools",
 ]
 # fmt: on
 

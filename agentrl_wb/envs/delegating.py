@@ -12,6 +12,7 @@ from typing import Any, Self
 from ..core.env import Env, clone
 from ..core.records import Step, Task
 from ..core.util.errors import UsageError
+from ..core.util.waiting import Waiting, calling, finished, waits
 from ..run_folder.rebuilding import alike
 
 # %% ../../nbs/envs/00_delegating.ipynb #2a79a71c
@@ -27,19 +28,21 @@ class Delegating(Env):
         self.timeout = None if any(env.timeout is None for env in envs) else max(env.timeout or 0 for env in envs)
         self.max_live = min((env.max_live for env in envs if env.max_live), default=None)
 
-    def begin(self, prototype: Env, task: Task) -> Step:
+    @waits
+    def begin(self, prototype: Env, task: Task) -> Waiting[Step]:
         """Close what is being played, and start `task` on a copy of `prototype`."""
-        self.close()
+        yield from calling(self.close)
         self.playing = clone(prototype)
-        step = self.playing.reset(task)
+        step = yield from calling(self.playing.reset, task)
         self.instructions, self.tools = self.playing.instructions, self.playing.tools
         return step
 
-    def step(self, action: str) -> Step:
-        return self.playing.step(action)
+    @waits
+    def step(self, action: str) -> Waiting[Step]:
+        return (yield from calling(self.playing.step, action))
 
     def expert(self) -> str:
-        return self.playing.expert()
+        return finished(self.playing.expert())
 
     def default_agent(self) -> Any:
         """The default agent of the wrapped environments, which must agree on it."""
@@ -58,8 +61,9 @@ class Delegating(Env):
                 held += value.values() if isinstance(value, dict) else [value]
         return [value for value in held if isinstance(value, Env)]
 
-    def close(self) -> None:
-        vars(self).pop("playing", Env()).close()
+    @waits
+    def close(self) -> Waiting[None]:
+        yield from calling(vars(self).pop("playing", Env()).close)
 
     def fork(self) -> Self:
         twin = copy.deepcopy(self)

@@ -13,6 +13,7 @@ from typing import Any
 from ..core.env import Env
 from ..core.records import Step, Task
 from ..core.util.errors import UsageError, check_name
+from ..core.util.waiting import Waiting, calling, waits
 from .delegating import Delegating
 
 # %% ../../nbs/envs/02_mixture.ipynb #e5031843
@@ -51,8 +52,9 @@ class Mixture(Delegating):
     def tasks(self, split: str) -> Sequence[Task]:
         return _InTurn({name: env.tasks(split) for name, env in self.envs.items()}, repeat=split == "train")
 
-    def reset(self, task: Task) -> Step:
+    @waits
+    def reset(self, task: Task) -> Waiting[Step]:
         check_name("environment of the mixture, in a task's id:", name := part_of(task), self.envs)
-        step = self.begin(self.envs[name], replace(task, id=str(task.id).partition(":")[2]))
+        step = yield from calling(self.begin, self.envs[name], replace(task, id=str(task.id).partition(":")[2]))
         self.max_turns = self.playing.max_turns
         return step

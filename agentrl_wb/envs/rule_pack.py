@@ -14,6 +14,7 @@ from ..core.reports import NEXT_TASK
 from ..core.text import observation_text
 from ..core.util.errors import UsageError
 from ..core.util.seeds import derive_seed
+from ..core.util.waiting import finished
 from .delegating import Delegating
 from .toys.sorting import Sorting
 
@@ -41,7 +42,7 @@ class RulePack(Delegating):
         return replace(step, state=(0, step.state))
 
     def step(self, action: str) -> Step:
-        step, position = self.playing.step(action), self.position
+        step, position = finished(self.playing.step(action)), self.position
         self.turns, self.earned = self.turns + 1, self.earned + (step.reward or 0.0)
         step = replace(step, state=(position, step.state), info=step.info | {"position": position})
         if not step.done and self.turns < self.playing.max_turns:

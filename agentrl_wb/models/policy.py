@@ -282,6 +282,17 @@ class Policy(Sampler):
         by_call = iter(_logprobs(self, calls))
         return [[_by_turn(episode, by_call) for episode in group.episodes] for group in rollouts]
 
+    def _with_adapter(self, data: bytes) -> "Policy":
+        """A policy on the same base, with the adapter whose safetensors file holds `data`."""
+        twin = self.trainable()
+        adapters.set_weights(twin.model, adapters.weights_in(data))
+        return twin
+
+    def _start_over(self) -> bool:
+        if self._activations is not None:
+            self._activations.empty()
+        return self.device == "cpu" and not self.engine.samples_elsewhere
+
     def _gradient(self, calls: Sequence[Call], advantages: Sequence[Sequence[float]]) -> np.ndarray:
         """The policy gradient for this `trainable` policy's adapter, with an advantage for each token of `calls`."""
         return self._retrying_gradient(lambda: weighted_gradient(self.engine, calls, advantages))

@@ -21,6 +21,7 @@ from ..core.restore import forked
 from ..core.rollouts import Rollouts
 from ..core.util.errors import Unsuited, UsageError, check_count, check_name, check_range, log
 from ..core.util.seeds import derive_seed
+from ..core.util.waiting import closed_after, finished
 from ..core.util.watchdog import Watchdog
 from ..credit.states import hashable
 from ..credit.statistics import all_equal
@@ -88,9 +89,9 @@ def _sample_more(states: list[_State], runners: list[EpisodeRunner], samples: in
 def _simulated(paused: EpisodeRunner, action: str, expert: bool, depth: int | None, seed: int) -> tuple[float, float]:
     """The reward of `action` in one future, and what the player collects after it."""
     past = paused.episode
-    with closing(forked(paused.env, paused.prototype, past, past.turns)) as fork:
+    with closed_after(forked(paused.env, paused.prototype, past, past.turns)) as fork:
         with Dice(derive_seed(seed, "action")):
-            step = fork.step(action)
+            step = finished(fork.step(action))
         turns_left = 0 if step.done else fork.max_turns - len(past.turns) - 1
         return step.reward or 0.0, playout(fork, step, expert, min(depth or turns_left, turns_left), seed)
 
@@ -121,10 +122,10 @@ class CompareActions:
     samples: int
 
     def check_setup(self, setup: Setup) -> None:
-        with closing(clone(setup.env)) as env, within(evaluating=True):
-            step = env.reset(setup.tasks[0])
+        with closed_after(clone(setup.env)) as env, within(evaluating=True):
+            step = finished(env.reset(setup.tasks[0]))
             if self.player == "expert":
-                env.expert()
+                finished(env.expert())
             elif not step.choices:
                 raise Unsuited('A random look-ahead needs choices. For free text, use player="expert".')
 

@@ -7,7 +7,6 @@ __all__ = ['playout', 'lookahead']
 
 # %% ../../nbs/rewards/03_forks.ipynb #3317dc05
 import random
-from contextlib import closing
 from statistics import fmean
 
 from ..core.chance import Dice
@@ -17,6 +16,7 @@ from ..core.restore import forked, restored
 from ..core.scoring import Reward
 from ..core.util.errors import Unsuited, UsageError, check_count, check_name
 from ..core.util.seeds import derive_seed
+from ..core.util.waiting import closed_after, finished
 from .shaping import cancelling_reward
 
 # %% ../../nbs/rewards/03_forks.ipynb #8a2bba03
@@ -27,7 +27,7 @@ def playout(fork: Env, step: Step, expert: bool, turns: int, seed: int) -> float
         for _ in range(turns):
             if not (expert or step.choices):
                 raise Unsuited('A random look-ahead needs choices. For free text, use player="expert".')
-            step = fork.step(fork.expert() if expert else rng.choice(step.choices or []))
+            step = finished(fork.step(finished(fork.expert()) if expert else rng.choice(step.choices or [])))
             total += step.reward or 0.0
             if step.done:
                 break
@@ -39,10 +39,10 @@ def _lookahead(prototype: Env, expert: bool, depth: int, branches: int, turn: Tu
         env, step = restored(prototype, episode, taken)
         turns = min(depth, env.max_turns - len(taken))
         totals = []
-        with closing(env):
+        with closed_after(env):
             for branch in range(branches):
                 seed = derive_seed(episode.task.seed, len(taken), branch)
-                with closing(forked(env, prototype, episode, taken)) as fork:
+                with closed_after(forked(env, prototype, episode, taken)) as fork:
                     totals.append(playout(fork, step, expert, turns, seed))
         return fmean(totals)
 

@@ -10,7 +10,6 @@ import copy
 import math
 import random
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 from statistics import fmean
 from typing import Any, TypeAlias
@@ -23,6 +22,7 @@ from ..core.records import Call, Episode, Step, Turn
 from ..core.scoring import Reward
 from ..core.util.errors import Unsuited, UsageError
 from ..core.util.seeds import derive_seed
+from ..core.util.waiting import closed_after, finished
 from .decorators import call_reward
 
 Default: TypeAlias = Callable[[Turn], str] | str | None
@@ -67,14 +67,14 @@ def _mover(turn: Turn) -> str | None:
 def _replayed_return(env: Env, episode: Episode, choose: Callable[[int, Step], str | None]) -> float:
     """The team's return if `choose(turn_index, step)` gives each action, until it gives None or the episode ends."""
     rewards = []
-    with closing(clone(env)) as replay, within(evaluating=True):
-        step = replay.reset(copy.deepcopy(episode.task))
+    with closed_after(clone(env)) as replay, within(evaluating=True):
+        step = finished(replay.reset(copy.deepcopy(episode.task)))
         for index in range(replay.max_turns):
             action = None if step.done else choose(index, step)
             if action is None:
                 break
             with Dice.of(episode.seed, index):
-                step = replay.step(action)
+                step = finished(replay.step(action))
             rewards.append(step.reward)
     return _team_return(rewards, step.info)
 

@@ -12,15 +12,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from ..core.call_messages import with_calls_as_text
 from ..core.endpoint import Body
 from ..core.from_messages import split_reasoning
 from ..core.records import Call, Message
-from ..core.sampler import Request
+from ..core.sampler import Request, ToolAsk
 from ..core.tool_calls import unmarked
 
 # %% ../../nbs/sampling/09_chat_api.ipynb #9341d4b8
 def _api_message(message: Message) -> Message:
-    text = message["content"].encode("utf-8", "replace").decode()  # a lone surrogate cannot be sent
+    text = with_calls_as_text(message)["content"].encode("utf-8", "replace").decode()  # a lone surrogate cannot be sent
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{text}\n</tool_response>"}
     return {"role": message["role"], "content": text}
@@ -58,6 +59,8 @@ def request_body(request: Request, structured: bool, limit_field: str) -> Body:
         body["seed"] = request.seed % 2**31
     if ask.tools:
         body["tools"] = [_api_tool(tool) for tool in unmarked(ask.tools)]
+    if isinstance(ask, ToolAsk):
+        body["tool_choice"] = {"type": "function", "function": {"name": ask.tool}}
     if ask.choices:
         _list_choices(messages, ask.choices)
         longest_choice = max(len(json.dumps(choice)) for choice in ask.choices)

@@ -51,7 +51,7 @@ def _check_first_request(runner: EpisodeRunner, check: Callable[[Request], objec
     with closing(runner.play()) as playing:
         try:
             request = next(playing, None)
-            if request and request.ask.model is None:
+            if isinstance(request, Request) and request.ask.model is None:
                 check(request)
         except ContextOverflow as error:
             playing.throw(error)  # comes back as the error that names the task

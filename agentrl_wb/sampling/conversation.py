@@ -64,6 +64,17 @@ class Conversation:
             self._add_report(copy.deepcopy(report))
         return result
 
+    def answer(self, request: Request) -> Generator[Request, Call, Call]:
+        """The call that answers `request`. It joins the turn."""
+        request.expert = self.expert
+        call = yield request
+        call.id = f"{self.label}.{self._place()}"
+        call.trainable = request.ask.model is None
+        self.turn.calls.append(call)
+        if request.ask.role not in (None, request.ask.name):
+            self._add_report({ROLES: {call.id: request.ask.role}})
+        return call
+
     def _add_report(self, report: dict[str, Any]) -> None:
         earlier_report = self.turn.info.get("agent", {})
         self.turn.info = self.turn.info | {"agent": joined(earlier_report, report)}
@@ -73,16 +84,13 @@ class Conversation:
             return self.try_action(question.action)
         if not isinstance(question, Ask):
             raise UsageError(f"{source} yielded {question!r:.80}. Yield wb.Ask(messages), and return the action.")
-        place = f"{self.turn.index}.{len(self.turn.calls)}"
+        seed = derive_seed(self.episode.seed, self._place())
         try:
-            call = yield Request(question, derive_seed(self.episode.seed, place), self.sampling, self.expert)
+            return (yield from self.answer(Request(question, seed, self.sampling)))
         except ContextOverflow as error:
             if self.turn.index == 0 and not self.turn.calls:
                 raise UsageError(f"The first prompt of task {self.episode.task.id!r} is too long. {error}") from None
             raise
-        call.id = f"{self.label}.{place}"
-        call.trainable = question.model is None
-        self.turn.calls.append(call)
-        if question.role not in (None, question.name):
-            self._add_report({ROLES: {call.id: question.role}})
-        return call
+
+    def _place(self) -> str:
+        return f"{self.turn.index}.{len(self.turn.calls)}"

@@ -6,9 +6,10 @@
 __all__ = ['Playing', 'recording_trouble', 'EpisodeRunner']
 
 # %% ../../nbs/sampling/04_episode.ipynb #56274a7c
+import time
 import traceback
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -19,16 +20,18 @@ from ..core.chance import Dice
 from ..core.context import within
 from ..core.copies import deep_copy
 from ..core.env import Env, clone
+from ..core.own_prompts import OwnPrompt, action_for
 from ..core.records import Call, Episode, Group, Step, Task, Turn
 from ..core.restore import forked
 from ..core.rollouts import Rollouts
 from ..core.sampler import Request, Sampling
 from ..core.util.errors import ContextOverflow, UsageError
+from ..core.util.waiting import Wait, Waiting, blocking, calling, closed_after, finished
 from ..core.util.watchdog import Timeout, Watchdog
 from .conversation import Conversation, agent_for_episode
 from .steps import checked_step
 
-Playing: TypeAlias = Generator[Request | None, Any, None]  # an episode in progress
+Playing: TypeAlias = Generator[Request | Wait | None, Any, None]  # an episode in progress
 
 # %% ../../nbs/sampling/04_episode.ipynb #7b81cb9f
 def _record_failure(episode: Episode, error: BaseException) -> None:
@@ -77,41 +80,31 @@ class EpisodeRunner:
         """Fill in the rest of `episode`, yielding each request and receiving its call. Then close the environment."""
         with closing(self), recording_trouble(self.episode):
             if not self.started:
-                yield from self._before_reset()
-                self.start()
+                yield from self._starting()
             while not self.over:
                 turn = yield from self.decide()
-                yield from self._before_step(turn)
-                self.apply(turn)
+                yield from self._applying(turn)
             yield from _look_back(self)
-            yield from self._before_close()
+            yield from self._closing()
 
     def start(self) -> None:
         """Copy the environment and the agent, and reset both."""
-        self.prototype = self.env
-        self.env = self._copy_env()
-        self.started = True
-        self.agent_name = type(self.agent).__name__
-        self.agent = agent_for_episode(self.agent)
-        self.episode.sampling = {name: value for name, value in vars(self.sampling).items() if name != "batch_size"}
-        self._advance_env("reset", deep_copy(self.episode.task), Dice(None))
-        _brief(self.agent, self.episode, self.env)
-        self.watchdog.call(self.agent.reset)
+        blocking(self._starting())
 
     def decide(self) -> Generator[Request, Call, Turn]:
         """The agent's half of a turn."""
         turn = Turn(len(self.episode.turns), self.step.observation, self.step.state, self.step.choices)
         self.agent.choices = None if turn.choices is None else list(turn.choices)
-        action = yield from _run_agent(self, turn, "act", deep_copy(turn.observation))
+        if isinstance(self.step, OwnPrompt):
+            action = yield from _ask_own_prompt(self, self.step, turn)
+        else:
+            action = yield from _run_agent(self, turn, "act", deep_copy(turn.observation))
         _record_action(turn, action, self.agent_name)
         return turn
 
     def apply(self, turn: Turn, dice: Dice | None = None) -> None:
         """The environment's half of a turn. By default, the episode's seed decides what chance brings."""
-        dice = dice or Dice.of(self.episode.seed, turn.index)
-        self.episode.turns.append(turn)
-        self._advance_env("step", turn.action, dice)
-        _record_result(self.episode, self.step, dice, self.over)
+        blocking(self._applying(turn, dice))
 
     def fork(self) -> "EpisodeRunner":
         """An independent runner at the same point. The two share the turns so far, which never change."""
@@ -121,38 +114,70 @@ class EpisodeRunner:
 
     def close(self) -> None:
         """Close the environment, once."""
+        blocking(self._closing())
+
+    def expert(self) -> str:
+        return self.watchdog.call(lambda: finished(self.env.expert()))
+
+    def _starting(self) -> Playing:
+        self.prototype = self.env
+        self.env = self._copy_env()
+        self.started = True
+        self.agent_name = type(self.agent).__name__
+        self.agent = agent_for_episode(self.agent)
+        self.episode.sampling = {name: value for name, value in vars(self.sampling).items() if name != "batch_size"}
+        yield from self._advance_env("reset", deep_copy(self.episode.task), Dice(None))
+        _brief(self.agent, self.episode, self.env)
+        self.watchdog.call(self.agent.reset)
+
+    def _applying(self, turn: Turn, dice: Dice | None = None) -> Playing:
+        dice = dice or Dice.of(self.episode.seed, turn.index)
+        self.episode.turns.append(turn)
+        yield from self._advance_env("step", action_for(self.step, turn), dice)
+        _record_result(self.episode, self.step, dice, self.over)
+
+    def _closing(self) -> Playing:
         if not self.started:
             return
         self.started = False
         try:
-            self.watchdog.call(self.env.close)
+            yield from _watched(calling(self.env.close), self.watchdog, nullcontext())
         except (Exception, Timeout) as error:
             _record_failure(self.episode, error)
 
-    def expert(self) -> str:
-        return self.watchdog.call(self.env.expert)
-
-    def _advance_env(self, method: str, argument: Task | str, dice: Dice) -> None:
+    def _advance_env(self, method: str, argument: Task | str, dice: Dice) -> Playing:
         source = f"{type(self.prototype).__name__}.{method}() on task {self.episode.task.id!r}"
-        self.step = checked_step(self._call_env(method, argument, dice), source, self.sampling.max_observation_chars)
+        step = yield from self._call_env(method, argument, dice)
+        self.step = checked_step(step, source, self.sampling.max_observation_chars)
         if method == "reset" and self.step.done:
             raise UsageError(f"{source} returned done=True, which leaves the agent nothing to do.")
 
     def _copy_env(self) -> Env:
         return clone(self.prototype)
 
-    def _call_env(self, method: str, argument: Task | str, dice: Dice) -> Any:
-        with dice:
-            return self.watchdog.call(getattr(self.env, method), argument)
+    def _call_env(self, method: str, argument: Task | str, dice: Dice) -> Generator[Wait | None, Any, Any]:
+        return _watched(calling(getattr(self.env, method), argument), self.watchdog, dice)
 
-    def _before_reset(self) -> Playing:
-        yield from ()
+# %% ../../nbs/sampling/04_episode.ipynb #7d63e9b2
+def _next_wait(steps: Waiting[Any]) -> tuple[Wait | None, Any]:
+    """What `steps` waits for next, or else None and its result."""
+    try:
+        return next(steps), None
+    except StopIteration as end:
+        return None, end.value
 
-    def _before_step(self, turn: Turn) -> Playing:
-        yield from ()
 
-    def _before_close(self) -> Playing:
-        yield from ()
+def _watched(steps: Waiting[Any], watchdog: Watchdog, dice: AbstractContextManager[Any]) -> Waiting[Any]:
+    with closing(steps):
+        while True:
+            with dice:
+                wait, result = watchdog.call(_next_wait, steps)
+            if wait is None:
+                return result
+            try:
+                yield Wait(wait.future, time.monotonic() + watchdog.seconds)
+            except Timeout:
+                raise Timeout(f"no answer within {watchdog.seconds:g} seconds") from None
 
 # %% ../../nbs/sampling/04_episode.ipynb #7ec3a031
 def _brief(agent: Agent, episode: Episode, env: Env) -> None:
@@ -187,20 +212,29 @@ def _record_result(episode: Episode, step: Step, dice: Dice, over: bool) -> None
         episode.success = bool(episode.success)
 
 # %% ../../nbs/sampling/04_episode.ipynb #0ae019c4
-def _run_agent(runner: EpisodeRunner, turn: Turn, method: str, argument: Any) -> Generator[Request, Call, Any]:
+def _conversation(runner: EpisodeRunner, turn: Turn) -> Conversation:
     try_action = partial(_try_on_fork, runner, turn)
-    conversation = Conversation(
-        runner.episode, turn, runner.label, runner.sampling, runner.watchdog, runner.expert, try_action
-    )
-    return conversation.run(runner.agent, method, argument, f"{runner.agent_name}.{method}()")
+    return Conversation(runner.episode, turn, runner.label, runner.sampling, runner.watchdog, runner.expert, try_action)
+
+
+def _run_agent(runner: EpisodeRunner, turn: Turn, method: str, argument: Any) -> Generator[Request, Call, Any]:
+    return _conversation(runner, turn).run(runner.agent, method, argument, f"{runner.agent_name}.{method}()")
+
+
+def _ask_own_prompt(runner: EpisodeRunner, step: OwnPrompt, turn: Turn) -> Generator[Request, Call, str]:
+    if runner.agent_name != "Agent":
+        raise UsageError(
+            f"The function of a ClientEnv is its agent, so {runner.agent_name} would never act. Leave out agent=."
+        )
+    return step.ask(_conversation(runner, turn))
 
 
 def _try_on_fork(runner: EpisodeRunner, turn: Turn, action: str) -> Step:
     """What `action` would bring, with the luck that the real step will have."""
     fork = runner.watchdog.call(runner.env.fork)
-    with closing(fork), Dice.of(runner.episode.seed, turn.index):
+    with closed_after(fork), Dice.of(runner.episode.seed, turn.index):
         with within(evaluating=True):
-            step = runner.watchdog.call(fork.step, action)
+            step = runner.watchdog.call(lambda: finished(fork.step(action)))
         return replace(checked_step(step, f"{type(fork).__name__}.step()"), hidden_reward=None)
 
 

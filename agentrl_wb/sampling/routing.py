@@ -48,6 +48,9 @@ class RoleRouter(Sampler):
             else:
                 yield lambda requests: self._route(requests, listings.get)
 
+    def _start_over(self) -> bool:
+        return all(policy._start_over() for policy in [self.main, *self.roles.values()])
+
     def _route(self, requests: Sequence[Request], function_of: Callable[[Sampler], Any]) -> list[Any]:
         """Hand each policy's function its own requests in one batch, and put the results back in order."""
         by_policy: dict[Sampler, dict[int, Request]] = defaultdict(dict)

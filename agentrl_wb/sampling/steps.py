@@ -6,7 +6,6 @@
 __all__ = ['checked_step']
 
 # %% ../../nbs/sampling/02_steps.ipynb #24598ca1
-import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -32,9 +31,6 @@ def _checked_observation(observation: Any, source: str, limit: int | None) -> Ob
 # %% ../../nbs/sampling/02_steps.ipynb #4e5ebcf6
 def _check_shape(step: Any, source: str) -> None:
     if not isinstance(step, Step):
-        if inspect.iscoroutine(step):
-            step.close()  # or Python warns that it was never awaited
-            raise UsageError(f"{source} is async. Write it with a plain def.")
         raise UsageError(f"{source} returned {step!r:.80}. Return a wb.Step(observation, reward=, done=, success=).")
     for name in ("done", "success"):
         flag = getattr(step, name)

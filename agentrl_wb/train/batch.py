@@ -21,6 +21,7 @@ class Origin:
 
     owners: Mapping[str, int] = field(default_factory=dict)
     activations: str | None = None
+    is_lagged: bool = False
 
     def rank_for(self, call: Call, size: int) -> int:
         """Which of `size` ranks scores `call`."""
@@ -41,12 +42,13 @@ def comparable(rollouts: Rollouts) -> Rollouts:
 class Batch:
     """Every group that one step played, in `scored`, with the rank that played each in `owners`.
 
-    It starts empty, and grows by `add`. The weights that sample its groups are those after step `weights_step`.
+    It starts empty, and grows by `add`. It follows so many `updates`, of which its sampler lacked the last `lag`.
     `tokens` were sampled while its episodes were played.
     """
 
-    weights_step: int
+    updates: int
     activations: str | None = None
+    lag: int = 0
     scored: Rollouts = field(default_factory=Rollouts, init=False)
     owners: list[int] = field(default_factory=list, init=False)
     tokens: int = field(default=0, init=False)
@@ -64,7 +66,7 @@ class Batch:
         owners: dict[str, int] = {}
         for group, rank in zip(self.scored, self.owners, strict=True):
             owners |= {call.id: rank for episode in group.episodes for call in episode.calls}
-        return Origin(owners, self.activations)
+        return Origin(owners, self.activations, self.lag > 0)
 
     def metrics(self, advantages: list[Any]) -> dict[str, float]:
         """The episodes' metrics, and as `signal` the share of groups with an advantage that is not 0."""

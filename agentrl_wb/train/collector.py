@@ -143,14 +143,14 @@ class Collector:
         self.workers = workers
         self.play = PlayJob(policy, role_policies, parts, ranks)
 
-    def running(self) -> AbstractContextManager[None]:
-        """The block in which episodes can be collected. The workers end with it."""
+    def running(self, until: int = 0) -> AbstractContextManager[None]:
+        """The block in which episodes can be collected, up to the step `until`. The workers end with it."""
         return self.play.running(self.workers)
 
     def collect(self, step: int, must_succeed: bool) -> Batch:
         """The scored episodes for `step`, which counts from 1."""
         reuse = len(self.parts.losses) > 0 and _reuses_activations(step)
-        batch = Batch(weights_step=step - 1, activations=f"activations of step {step}" if reuse else None)
+        batch = Batch(updates=step - 1, activations=f"activations of step {step}" if reuse else None)
         self._add_groups(batch, self.config.seed, must_succeed)
         return batch
 
@@ -166,16 +166,23 @@ class Collector:
         return played
 
     def _add_groups(self, batch: Batch, seed: int, must_succeed: bool) -> Rollouts:
-        parts, config, updates = self.parts, self.config, batch.weights_step
-        proposed = parts.curriculum.propose(parts.tasks, config.tasks_per_step, updates, seed)
-        tasks = as_tasks(proposed, "Proposed tasks")
-        plan = [(task, parts.curriculum.variants(task, config.group_size)) for task in tasks]
-
+        plan = self._plan(batch.updates, seed)
         with metering() as meter:
-            played, owners = self.play(plan, derive_seed(seed, "step", updates), activations=batch.activations)
+            played, owners = self.play(plan, derive_seed(seed, "step", batch.updates), activations=batch.activations)
+        return self._add_played(batch, played, owners, meter.tokens, must_succeed)
+
+    def _plan(self, updates: int, seed: int) -> Plan:
+        curriculum, config = self.parts.curriculum, self.config
+        proposed = curriculum.propose(self.parts.tasks, config.tasks_per_step, updates, seed)
+        return [(task, curriculum.variants(task, config.group_size)) for task in as_tasks(proposed, "Proposed tasks")]
+
+    def _add_played(
+        self, batch: Batch, played: Rollouts, owners: list[int], tokens: int, must_succeed: bool
+    ) -> Rollouts:
+        parts = self.parts
         report_failures(played, fatal=must_succeed)
-        scored = played.score(*parts.rewards, env_weight=config.env_weight, step=updates)
+        scored = played.score(*parts.rewards, env_weight=self.config.env_weight, step=batch.updates)
         report_unscored(scored)
         parts.curriculum.observe(scored.visible())
-        batch.add(scored, owners, meter.tokens)
+        batch.add(scored, owners, tokens)
         return scored

@@ -41,6 +41,7 @@ class TrainConfig(UpdateConfig):
     group_size: int
     env_weight: Coefficient
     eval_every: int
+    lag: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,6 +50,8 @@ class TrainConfig(UpdateConfig):
         check_group_size(self.group_size)
         value_at(self.env_weight, 0, "env_weight")
         check_count("eval_every", self.eval_every)
+        if type(self.lag) is not int or self.lag not in (0, 1):
+            raise UsageError(f"lag must be 0 or 1; got {self.lag!r}.")
         if self.minibatches > self.tasks_per_step:
             raise UsageError(
                 f"A minibatch is made of whole groups, so there can be at most {self.tasks_per_step} of them."

@@ -137,6 +137,7 @@ class RankShare:
 
     includes: Callable[[Call], bool] = lambda call: True
     activations: ActivationCache | None = None
+    is_lagged: bool = False  # whether the weights before the last update sampled the batch
 
 
 def _forward_passes(
@@ -166,6 +167,9 @@ def accumulate(
     """Add the gradient of this rank's `share` of the batch's loss, times `scale`, to the parameters."""
     fresh_calls = _fresh_calls(rollouts)
     served_version = policy.version if policy.engine.samples_elsewhere else None
+    if share.is_lagged and fresh_calls:
+        served_version = fresh_calls[0].version
+        fresh_calls = []  # their gap is the lag's, and no fault of the sampler
     tally = Tally(_samples_hash(plans))
     with mode(policy.model, training=True):
         for scores, rows_by_call in _forward_passes(policy, plans, share):

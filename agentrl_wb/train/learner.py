@@ -9,7 +9,7 @@ __all__ = ['WHOLE_BATCH', 'minibatches_of', 'Learner', 'learn']
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -243,4 +243,5 @@ def learn(
             if learner.loss_scale is not None:
                 metrics["loss_scale"] = learner.loss_scale.value
             updates.append(metrics)
+            share = replace(share, is_lagged=False)
     return _pooled(updates)

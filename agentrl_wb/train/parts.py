@@ -41,6 +41,7 @@ class PartTable:
     def __init__(self, table: dict[str, Any], settings: dict[str, Any]) -> None:
         self.table = table
         self.settings = settings
+        self.own_state: dict[str, Stateful] = {}  # what the trainer itself adds to each checkpoint
         self.stores = {f"store/{number}": store for number, store in enumerate(stores_in(settings))}
 
     def with_state(self) -> dict[str, Stateful]:
@@ -53,7 +54,7 @@ class PartTable:
 
     def checkpointed(self) -> dict[str, Stateful]:
         """Everything whose `state_dict` goes into a checkpoint."""
-        return {**self.with_state(), **self.stores}
+        return {**self.with_state(), **self.stores, **self.own_state}
 
     def synced(self) -> dict[str, Stateful]:
         """Everything whose state rank 0 sends to the other ranks."""
@@ -175,6 +176,7 @@ def _settings(parts: Parts, config: TrainConfig, stores: list[Store]) -> dict[st
         "group_size": config.group_size,
         "eval_tasks": parts.eval_tasks,
         "eval_every": config.eval_every,
+        "lag": config.lag,
         "seed": config.seed,
         "lr": config.lr,
         "losses": parts.losses,

@@ -68,7 +68,7 @@ class Learners:
         ranks, config = self.ranks, self.config
         learner = self.main if role is None else self.by_role[role]
         activations = ranks.held.pop(origin.activations, None) if origin.activations and role is None else None
-        share = RankShare(lambda call: origin.rank_for(call, ranks.size) == ranks.rank, activations)
+        share = RankShare(lambda call: origin.rank_for(call, ranks.size) == ranks.rank, activations, origin.is_lagged)
         return learn(
             learner, rollouts, advantages, step, epochs=config.epochs, minibatches=config.minibatches, share=share
         )

@@ -41,6 +41,7 @@ from .collector import Collector
 from .config import TrainConfig
 from .held_out import score_held_out
 from .idle_parts import note_idle_parts, noting_stores, watched_stores
+from .lagging import LaggingCollector
 from .parts import DEFAULT_CREDIT, Parts, Transform, credit_for
 from .ranks import Ranks, ranks_from_environment
 from .recorder import Output, Recorder, RunRecorder, StepRecord
@@ -86,6 +87,7 @@ class Trainer:
     `eval_tasks` (default: 64 of the test split; 0 for none) are played greedily at step 0 and every `eval_every` steps.
     A `dir` that holds this same experiment is resumed. One with other settings or code is refused, unless `if_exists`
     is "overwrite" or "continue". With `workers`, environments run in that many processes.
+    With `lag=1`, the next batch is sampled during each update, by the weights from before it.
     Each checkpoint holds the `stores`, and those that a part has as an attribute. With `losses=[]`, no weight changes.
     The folder keeps the best checkpoint, the last `keep_checkpoints` (default: 2) and the last `keep_episodes` steps'
     episodes (default: "all"). `trackers` get a copy of the metrics. Under `torchrun`, the ranks share the work.
@@ -118,6 +120,7 @@ class Trainer:
         dir: PathLike | None = None,
         if_exists: str = "resume",
         workers: Workers = 0,
+        lag: int = 0,
         trackers: Sequence[Tracker | str] = (),
         keep_checkpoints: Limit = None,
         keep_episodes: Limit = None,
@@ -135,6 +138,7 @@ class Trainer:
             group_size=given.group_size,
             env_weight=given.env_weight,
             eval_every=given.eval_every,
+            lag=given.lag,
         )
         spec = EpisodeSpec(given.env, given.agent, given.sampling)
         train_tasks, held_out_tasks = choose_tasks(given.env, given.tasks, given.eval_tasks)
@@ -160,7 +164,8 @@ class Trainer:
         parts.check(Setup(given.policy, given.env, train_tasks, count_of(workers), updates))
         parts.watched_stores = watched_stores(parts, has_workers=count_of(workers) > 0)
         self._parts = parts = parts.for_policy(self.policy)
-        self._collector = Collector(self.policy, learners.role_policies, parts, config, workers, ranks)
+        collector_type = LaggingCollector if config.lag else Collector
+        self._collector = collector_type(self.policy, learners.role_policies, parts, config, workers, ranks)
         self._recorder = self._new_recorder(given.policy, output)  # last, so a refusal leaves no folder
 
     def fit(self, until: int, *, progress: bool = True) -> Run:
@@ -175,7 +180,7 @@ class Trainer:
         yield from self._steps(until, progress)
 
     def _steps(self, until: int, progress: bool) -> Iterator[dict[str, Any]]:
-        with self._collector.running(), self._recorder.recording(until, progress) as steps:
+        with self._collector.running(until), self._recorder.recording(until, progress) as steps:
             for step in steps:
                 with collecting_rarely(), self._recorder.step(step) as record:
                     if step > 0:

@@ -6,19 +6,18 @@
 __all__ = ['Tool', 'tool_name', 'schema_of', 'run_tool']
 
 # %% ../../../nbs/envs/tools/00_schemas.ipynb #fb97f328
-import asyncio
 import inspect
 import json
 import re
-import threading
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from ...core.tool_calls import ANY_FORMAT, ToolCall
 from ...core.util.errors import UsageError, WorkbenchError
+from ...core.util.waiting import Waiting, awaited
 
 Tool = Callable[..., Any]
 
@@ -75,23 +74,6 @@ def schema_of(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function, ANY_FORMAT: True}
 
 # %% ../../../nbs/envs/tools/00_schemas.ipynb #1799af4d
-@cache
-def _loop() -> asyncio.AbstractEventLoop:
-    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
-    return loop
-
-
-def _awaited(pending: Awaitable[Any]) -> Any:
-    async def wait() -> Any:
-        return await pending
-
-    future = asyncio.run_coroutine_threadsafe(wait(), _loop())
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # after a timeout or Ctrl-C
-
-
 def _checked(tool: Tool, call: ToolCall) -> dict[str, Any]:
     checker, values = _checker(tool), dict(call.arguments)
     fields = {field.alias: name for name, field in checker.model_fields.items()}
@@ -103,7 +85,7 @@ def _checked(tool: Tool, call: ToolCall) -> dict[str, Any]:
     return {key: getattr(checked, fields[key]) for key in values}
 
 
-def run_tool(tool: Tool, call: ToolCall) -> tuple[str, bool]:
+def run_tool(tool: Tool, call: ToolCall) -> Waiting[tuple[str, bool]]:
     """What the model is told, and whether the call went well. Trouble that is not the model's doing is raised."""
     import pydantic
 
@@ -113,8 +95,7 @@ def run_tool(tool: Tool, call: ToolCall) -> tuple[str, bool]:
         faults = (f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors()[:5])
         return f"Error: wrong arguments for {call.name}. {'; '.join(faults)}.", False
     try:
-        result = tool(**arguments)
-        result = _awaited(result) if inspect.isawaitable(result) else result
+        result = yield from awaited(tool(**arguments))
     except (ConnectionError, TimeoutError, WorkbenchError):
         raise
     except (Exception, SystemExit) as error:

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeAlias
 
 from tokenizers.decoders import DecodeStream
 
+from ...core.call_messages import with_parsed_arguments
 from ...core.records import Call, Message
 from ...core.util.errors import UsageError
 from .choices import ChoiceTrie
@@ -129,6 +130,10 @@ class Codec:
         cached = self._cached_prompt(frozen, direct, self.template.source())
         return Prompt(cached.text, list(cached.ids))
 
+    def call_opening(self, tool: str) -> list[int]:
+        """The ids with which a reply begins if it calls `tool`, up to the arguments."""
+        return self.controls.encode(self.template.call_opening(tool), continuing=True)
+
     def choices(self, choices: Sequence[str]) -> ChoiceTrie:
         return self._cached_trie(tuple(choices))
 
@@ -167,7 +172,7 @@ class Codec:
 
     def _prompt(self, messages: list[Message], tools: list[Any] | None, direct: bool) -> Prompt:
         escape = self.controls.escape
-        escaped = [escape(self._with_reasoning_field(message)) for message in messages]
+        escaped = [escape(self._with_reasoning_field(with_parsed_arguments(message))) for message in messages]
         text = self.template.render(escaped, escape(tools))
         ids = self._continued_ids(messages, text) or self.controls.encode(text)
         lead = self.format.lead if direct else ""

@@ -7,18 +7,21 @@ __all__ = ['QUESTION', 'ANSWER', 'Template']
 
 # %% ../../../nbs/models/chat/00_template.ipynb #9a4fb7d2
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from ...core.call_messages import call_text, name_and_arguments, with_calls_as_text
 from ...core.records import Message
-from ...core.tool_calls import ANY_FORMAT, TEXT_PROTOCOL, find_calls, unmarked
+from ...core.tool_calls import ANY_FORMAT, TEXT_PROTOCOL, find_calls, from_first_call, unmarked
 from ...core.util.errors import UsageError
 
 QUESTION = {"role": "user", "content": "@question@"}
 ANSWER = "@answer@"
+_PROBE_ARGUMENTS = {"text": ANSWER}
 
 # %% ../../../nbs/models/chat/00_template.ipynb #820fa496
 _PLAIN = (
@@ -99,6 +102,8 @@ class Template:
             if not template_suits:
                 messages = _with_schemas(messages, tools, with_protocol=read_from_text)
                 tools = None
+        if any(message.get("tool_calls") for message in messages) and not self._shows_calls(messages, tools):
+            messages = list(map(with_calls_as_text, messages))
         folding = _FOLDINGS[self.folding(messages, tools)]
         return self._apply(folding.apply(messages), tools, prompt)
 
@@ -116,13 +121,43 @@ class Template:
     @cached_property
     def calls_are_readable(self) -> bool:
         """Whether the template has tools, and writes a call to one in a format that `find_calls` knows."""
+        calls = find_calls(self._probe_reply)
+        return self.takes_tools and any(call.name == "probe" and call.arguments == _PROBE_ARGUMENTS for call in calls)
+
+    def call_opening(self, name: str) -> str:
+        """How a reply that calls the tool `name` begins, up to its arguments."""
+        text = from_first_call(self._probe_reply) if self.calls_are_readable else call_text("probe", _PROBE_ARGUMENTS)
+        before_arguments = re.split(r'\{\s*"text"|<parameter=text', text)[0]
+        return before_arguments.rstrip().replace("probe", name)
+
+    @cached_property
+    def _probe_reply(self) -> str:
+        """What the template writes after the question, for a reply that is one call."""
         tools = _probe_tools("probe", {"text": {"type": "string", "description": "A text."}})
-        arguments = {"text": ANSWER}
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "probe", "arguments": arguments}}
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "probe", "arguments": _PROBE_ARGUMENTS}}
         text = self._attempt([QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}], tools)
-        _, _, reply = text.rpartition(QUESTION["content"])
-        read_back = any(read.name == "probe" and read.arguments == arguments for read in find_calls(reply))
-        return self.takes_tools and read_back
+        return text.rpartition(QUESTION["content"])[2]
+
+    def _shows_calls(self, messages: list[Message], tools: list[Any] | None) -> bool:
+        """Whether the template writes every tool call in `messages`, and the text beside it."""
+        markers: list[str] = []
+
+        def marker() -> str:
+            markers.append(f"@part {len(markers)}@")
+            return markers[-1]
+
+        def marked(call: dict[str, Any]) -> dict[str, Any]:
+            return call | {"function": {"name": name_and_arguments(call)[0], "arguments": {"text": marker()}}}
+
+        calls = [call for message in messages for call in message.get("tool_calls") or ()]
+        if not all(isinstance(name_and_arguments(call)[1], dict) for call in calls):
+            return False
+        probe = [message | {"content": message["content"] and marker()} for message in messages]
+        for message in probe:
+            if message.get("tool_calls"):
+                message["tool_calls"] = list(map(marked, message["tool_calls"]))
+        text = self._attempt(probe, tools)
+        return all(part in text for part in markers)
 
     def _mildest_folding(self, messages: list[Message], tools: list[Any] | None) -> int:
         marked = [message | {"content": f"@message {index}@"} for index, message in enumerate(messages)]

@@ -37,6 +37,9 @@ class ActivationCache:
     def discard(self) -> None:
         """Free everything. Engines ignore the cache from then on."""
         self.discarded = True
+        self.empty()
+
+    def empty(self) -> None:
         self.tree = TokenTree()
         self.trunks = {}
         self.recording = None

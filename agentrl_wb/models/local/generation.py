@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...core.records import Call
-from ...core.sampler import Request
+from ...core.sampler import Request, ToolAsk
 from ...core.util.errors import ContextOverflow
 from ..chat.codec import Codec, Prompt
 from .caches import NoCache
@@ -41,7 +41,11 @@ class Draft:
         self.codec = codec
         self.rng = random.Random(request.seed)
         self.trie = codec.choices(ask.choices) if ask.choices else None
-        self.prompt = codec.prompt(ask.messages, ask.tools, direct=bool(self.trie))
+        self.opening = codec.call_opening(ask.tool) if isinstance(ask, ToolAsk) else []  # given, and not sampled
+        self.before_opening = codec.prompt(ask.messages, ask.tools, direct=bool(self.trie or self.opening))
+        self.prompt = self.before_opening
+        if self.opening:
+            self.prompt = Prompt(self.prompt.text + codec.decode(self.opening), self.prompt.ids + self.opening)
 
         context = min(context, request.sampling.max_context or context)
         room = _room_for_reply(self.prompt, self.trie.longest if self.trie else 1, context)
@@ -88,7 +92,9 @@ class Draft:
 
     def call(self, model: str, version: str, with_entropies: bool = True) -> Call:
         """The record of the finished reply."""
-        text = self.codec.reply(self.prompt, self.ids, self.request.ask.choices, self.request.sampling.stop)
+        text = self.codec.reply(
+            self.before_opening, self.opening + self.ids, self.request.ask.choices, self.request.sampling.stop
+        )
         return self.request.answered(
             model,
             text,

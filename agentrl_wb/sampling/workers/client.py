@@ -6,7 +6,7 @@
 __all__ = ['EnvProxy', 'WorkerEpisodeRunner']
 
 # %% ../../../nbs/sampling/workers/02_client.ipynb #dde9cf03
-import copy
+from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import count
@@ -15,7 +15,7 @@ from typing import Any, Self
 from ...core.chance import Dice
 from ...core.context import current
 from ...core.env import Env
-from ...core.records import Step, Task, Turn
+from ...core.records import Step, Task
 from ...core.restore import comparable
 from ...core.spending import spend
 from ...core.util.errors import UsageError
@@ -102,22 +102,16 @@ class WorkerEpisodeRunner(EpisodeRunner):
     def close(self) -> None:
         self.proxy.close()
 
-    def _before_reset(self) -> Playing:
-        self.proxy = EnvProxy(min(self.workers, key=lambda worker: len(worker.episodes)))
-        self.pending = self.proxy.send("reset", (copy.deepcopy(self.episode.task),), Dice(None))
-        yield None
-
-    def _before_step(self, turn: Turn) -> Playing:
-        self.pending = self.proxy.send("step", (turn.action,), Dice.of(self.episode.seed, turn.index))
-        yield None
-
-    def _before_close(self) -> Playing:
+    def _closing(self) -> Playing:
         closing = self.proxy.send_close()
         yield None
         closing.result()
 
     def _copy_env(self) -> Env:
+        self.proxy = EnvProxy(min(self.workers, key=lambda worker: len(worker.episodes)))
         return self.proxy
 
-    def _call_env(self, method: str, argument: Task | str, dice: Dice) -> Any:
-        return self.proxy.receive(self.pending, dice)
+    def _call_env(self, method: str, argument: Task | str, dice: Dice) -> Generator[None, Any, Any]:
+        pending = self.proxy.send(method, (argument,), dice)
+        yield None
+        return self.proxy.receive(pending, dice)

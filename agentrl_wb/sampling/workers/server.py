@@ -23,9 +23,11 @@ import numpy as np
 from ...core.chance import Dice
 from ...core.context import within
 from ...core.env import Env, clone
+from ...core.own_prompts import OwnPrompt
 from ...core.spending import metering
 from ...core.util.errors import UsageError
 from ...core.util.seeds import derive_seed
+from ...core.util.waiting import finished
 from ..steps import checked_step
 
 # %% ../../../nbs/sampling/workers/00_server.ipynb #524ca20c
@@ -58,7 +60,7 @@ class EnvHost(Host):
         """The method's result, its draws, the attributes that the episode's runner reads, and what it sampled."""
         if method == "close":
             if key in self.envs:
-                self.envs.pop(key).close()
+                finished(self.envs.pop(key).close())
             return None
         if method == "reset":
             _seed_global_generators(args[0].seed)
@@ -67,7 +69,9 @@ class EnvHost(Host):
             _seed_global_generators(dice.seed or 0)
         env = self.envs[key]
         with dice, metering() as meter:
-            result = getattr(env, method)(*args)
+            result = finished(getattr(env, method)(*args))
+        if isinstance(result, OwnPrompt):
+            raise UsageError("The episodes of a ClientEnv already run side by side, in this process. Use workers=0.")
         if method != "expert":
             result = checked_step(result, f"{type(env).__name__}.{method}()")
         attributes: dict[str, Any] = {"max_turns": env.max_turns}
@@ -78,7 +82,7 @@ class EnvHost(Host):
     def close(self) -> None:
         for env in self.envs.values():
             with suppress(Exception):
-                env.close()
+                finished(env.close())
 
 # %% ../../../nbs/sampling/workers/00_server.ipynb #ba4709e3
 class WorkerServer:
