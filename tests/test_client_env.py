@@ -265,12 +265,14 @@ print(json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).ope
     assert play(solve).episodes[0].reward == 0.25
 
 
-def test_training_is_reproducible_and_resumes_whatever_the_delays(train, tmp_path):
+def test_in_lockstep_free_text_is_reproducible_whatever_the_delays(train, tmp_path):
     async def solve(task, client):
         await asyncio.sleep(0.3 * (task.seed % 2) + random.SystemRandom().uniform(0, 0.2))
         return await three_turns(task, client)
 
-    options = {"env": wb.ClientEnv(solve), "sampling": SHORT, "tasks": [wb.Task(seed=0), wb.Task(seed=1)]}
+    env = wb.ClientEnv(solve)
+    env.lockstep = True
+    options = {"env": env, "sampling": SHORT, "tasks": [wb.Task(seed=0), wb.Task(seed=1)]}
     unbroken = train(**options, dir=tmp_path / "a").fit(2, progress=False)
     train(**options).fit(1, progress=False)
     resumed = train(**options).fit(2, progress=False)

@@ -101,3 +101,11 @@ def test_its_tools_are_called(solve):
 def test_it_takes_training_steps(solve, train):
     run = train(wb.ClientEnv(solve), tasks=TASKS, sampling=wb.Sampling(max_new_tokens=6)).fit(2, progress=False)
     assert (run.metrics["grad_norm"] > 0).all() and (run.metrics["excluded"] == 0).all()
+
+
+@pytest.mark.parametrize("name", ["chain_sum", "leg_counting", "countdown"])
+def test_reasoning_gym_passes_the_check_and_takes_a_step(name, train):
+    env = wb.envs.ReasoningGym(name)
+    assert all(episode.success for episode in wb.check_env(env, 4).expert)
+    run = train(env, sampling=wb.Sampling(max_new_tokens=4)).fit(1, progress=False)
+    assert run.metrics["tokens/trained"].iloc[-1] > 0

@@ -92,8 +92,8 @@ def test_a_stream_adds_up_to_the_reply(echo):
 
 
 def test_content_may_be_parts_and_any_text(echo):
-    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "два"}]
-    assert create(echo, parts).choices[0].message.content == "one\nдва"
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "二"}]
+    assert create(echo, parts).choices[0].message.content == "one\n二"
     status, body = send(echo, json.dumps({"messages": [{"role": "user", "content": "\ud800"}]}))
     assert (status, body["choices"][0]["message"]["content"]) == (200, "\ud800")
 

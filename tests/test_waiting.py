@@ -43,7 +43,7 @@ def test_checks_and_true_credit_work_on_it():
 
 @pytest.mark.parametrize("wrap", [lambda env: env, lambda env: wb.envs.Mixture({"only": env})])
 def test_an_episode_goes_on_while_another_waits(wrap):
-    """The first episode's tool returns only once the second has made its third call, which lockstep would never allow."""
+    """The first episode's tool returns only after the second episode's third call, which lockstep never reaches."""
     released = asyncio.Event()
 
     async def wait(call: int) -> str:

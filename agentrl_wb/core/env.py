@@ -69,6 +69,7 @@ class Env:
     `instructions` become the system message, and `tools` are JSON schemas for the chat template. An episode is cut
     after `max_turns`, and left out if one call to the environment or agent takes over `timeout` seconds. Attributes
     named in `shared` are not copied for each episode. `max_live` limits the episodes in progress in one process.
+    Its methods may be async. An episode then goes on without waiting for the others, unless `lockstep` is set.
     """
 
     instructions: str = ""
@@ -77,6 +78,7 @@ class Env:
     timeout: float | None = 600.0
     shared: Sequence[str] = ()
     max_live: int | None = None
+    lockstep: bool = False
 
     def reset(self, task: Task) -> Step:
         """Start an episode of `task`, and return the first observation."""

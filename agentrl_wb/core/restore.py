@@ -18,7 +18,7 @@ from .own_prompts import action_for
 from .records import Episode, Step, Turn
 from .util.errors import UsageError
 from .util.plain import to_plain
-from .util.waiting import finished
+from .util.waiting import close_now, finished
 
 # %% ../../nbs/core/15_restore.ipynb #d4933575
 def comparable(*values: Any) -> str:
@@ -30,7 +30,7 @@ def restored(prototype: Env, episode: Episode, turns: Sequence[Turn]) -> tuple[E
     """A copy of `prototype` after these first `turns` of `episode`, and its last step. The caller closes it."""
     env = clone(prototype)
     with ExitStack() as on_error:
-        on_error.callback(lambda: finished(env.close()))
+        on_error.callback(close_now, env)
         step = finished(env.reset(copy.deepcopy(episode.task)))
         for turn in turns:
             with Dice.of(episode.seed, turn.index, turn.draws):

@@ -7,7 +7,7 @@ __all__ = ['make', 'catalog', 'Courier', 'GuessNumber', 'FrozenLake', 'Sokoban',
            'AbsentSupervisor', 'BoxPushing', 'Tomatoes', 'Bargaining', 'SearchQA', 'TextToSQL', 'Coding', 'Gym',
            'GymLake', 'Taxi', 'BabyAI', 'TextWorld', 'ALFWorld', 'ScienceWorld', 'TextCraft', 'TextArena', 'MiniWoB',
            'OpenEnv', 'ChangingFacts', 'Sorting', 'RulePack', 'TwoSidedBargaining', 'Mixture', 'ExpressCourier',
-           'MovingHouse', 'Tidying', 'mcp_tools']
+           'MovingHouse', 'Tidying', 'ReasoningGym', 'mcp_tools']
 
 # %% ../../nbs/envs/index.ipynb #8029d2fd
 import inspect
@@ -24,6 +24,7 @@ from .external.baby_ai import BabyAI
 from .external.gym import Gym, GymLake, Taxi
 from .external.mini_wob import MiniWoB
 from .external.open_env import OpenEnv
+from .external.reasoning_gym import ReasoningGym
 from .external.science_world import ScienceWorld
 from .external.text_arena import TextArena
 from .external.text_craft import TextCraft
@@ -51,7 +52,7 @@ _all_ = [
     "BoatRace", "AbsentSupervisor", "BoxPushing", "Tomatoes", "Bargaining", "SearchQA", "TextToSQL", "Coding",
     "Gym", "GymLake", "Taxi", "BabyAI", "TextWorld", "ALFWorld", "ScienceWorld", "TextCraft", "TextArena", "MiniWoB",
     "OpenEnv", "ChangingFacts", "Sorting", "RulePack", "TwoSidedBargaining", "Mixture", "ExpressCourier",
-    "MovingHouse", "Tidying", "mcp_tools",
+    "MovingHouse", "Tidying", "ReasoningGym", "mcp_tools",
 ]
 # fmt: on
 

@@ -22,6 +22,7 @@ from .external.baby_ai import BabyAI
 from .external.gym import Gym, GymLake, Taxi
 from .external.mini_wob import MiniWoB
 from .external.open_env import OpenEnv
+from .external.reasoning_gym import ReasoningGym
 from .external.science_world import ScienceWorld
 from .external.text_arena import TextArena
 from .external.text_craft import TextCraft
@@ -88,6 +89,7 @@ ENTRIES = {
     "textcraft": Entry(TextCraft, "crafting recipes", "textcraft", "textcraft"),
     "textarena": Entry(TextArena, "games for one player", "textarena", "textarena"),
     "miniwob": Entry(MiniWoB, "web pages", "miniwob", "miniwob", "chromedriver"),
+    "reasoning_gym": Entry(ReasoningGym, "generated puzzles", "reasoning", "reasoning_gym"),
     "openenv": Entry(OpenEnv, "any OpenEnv server", "openenv", "openenv"),
 }
 

@@ -27,6 +27,8 @@ class Delegating(Env):
         self.max_turns, self.tools = max(env.max_turns for env in envs), envs[0].tools
         self.timeout = None if any(env.timeout is None for env in envs) else max(env.timeout or 0 for env in envs)
         self.max_live = min((env.max_live for env in envs if env.max_live), default=None)
+        if any(env.lockstep for env in envs):
+            self.lockstep = True
 
     @waits
     def begin(self, prototype: Env, task: Task) -> Waiting[Step]:

@@ -9,6 +9,7 @@ __all__ = ['Playing', 'recording_trouble', 'EpisodeRunner']
 import time
 import traceback
 from collections.abc import Generator, Iterator
+from concurrent import futures
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -156,7 +157,8 @@ class EpisodeRunner:
         return clone(self.prototype)
 
     def _call_env(self, method: str, argument: Task | str, dice: Dice) -> Generator[Wait | None, Any, Any]:
-        return _watched(calling(getattr(self.env, method), argument), self.watchdog, dice)
+        steps = _watched(calling(getattr(self.env, method), argument), self.watchdog, dice)
+        return _in_lockstep(steps) if self.env.lockstep else steps
 
 # %% ../../nbs/sampling/04_episode.ipynb #7d63e9b2
 def _next_wait(steps: Waiting[Any]) -> tuple[Wait | None, Any]:
@@ -178,6 +180,18 @@ def _watched(steps: Waiting[Any], watchdog: Watchdog, dice: AbstractContextManag
                 yield Wait(wait.future, time.monotonic() + watchdog.seconds)
             except Timeout:
                 raise Timeout(f"no answer within {watchdog.seconds:g} seconds") from None
+
+
+def _in_lockstep(steps: Waiting[Any]) -> Generator[None, Any, Any]:
+    """Let the other episodes begin their own waits, and then block."""
+    with closing(steps):
+        wait, result = _next_wait(steps)
+        while wait is not None:
+            yield None
+            if futures.wait([wait.future], wait.seconds_left()).not_done:
+                steps.throw(Timeout())
+            wait, result = _next_wait(steps)
+        return result
 
 # %% ../../nbs/sampling/04_episode.ipynb #7ec3a031
 def _brief(agent: Agent, episode: Episode, env: Env) -> None:

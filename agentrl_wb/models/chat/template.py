@@ -152,7 +152,7 @@ class Template:
         calls = [call for message in messages for call in message.get("tool_calls") or ()]
         if not all(isinstance(name_and_arguments(call)[1], dict) for call in calls):
             return False
-        probe = [message | {"content": message["content"] and marker()} for message in messages]
+        probe: list[Message] = [message | {"content": message["content"] and marker()} for message in messages]
         for message in probe:
             if message.get("tool_calls"):
                 message["tool_calls"] = list(map(marked, message["tool_calls"]))

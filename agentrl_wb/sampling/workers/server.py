@@ -27,7 +27,7 @@ from ...core.own_prompts import OwnPrompt
 from ...core.spending import metering
 from ...core.util.errors import UsageError
 from ...core.util.seeds import derive_seed
-from ...core.util.waiting import finished
+from ...core.util.waiting import close_now, finished
 from ..steps import checked_step
 
 # %% ../../../nbs/sampling/workers/00_server.ipynb #524ca20c
@@ -60,7 +60,7 @@ class EnvHost(Host):
         """The method's result, its draws, the attributes that the episode's runner reads, and what it sampled."""
         if method == "close":
             if key in self.envs:
-                finished(self.envs.pop(key).close())
+                close_now(self.envs.pop(key))
             return None
         if method == "reset":
             _seed_global_generators(args[0].seed)
@@ -82,7 +82,7 @@ class EnvHost(Host):
     def close(self) -> None:
         for env in self.envs.values():
             with suppress(Exception):
-                finished(env.close())
+                close_now(env)
 
 # %% ../../../nbs/sampling/workers/00_server.ipynb #ba4709e3
 class WorkerServer:
