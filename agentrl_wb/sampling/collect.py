@@ -10,6 +10,7 @@ import copy
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
 from contextlib import closing
 from itertools import cycle, islice
 from typing import Any
@@ -23,6 +24,7 @@ from ..core.sampler import Request, Sampler, Sampling, check_sampler
 from ..core.scoring import Reward, check_rewards
 from ..core.util.errors import ContextOverflow, RolloutError, UsageError, check_count, log
 from ..core.util.seeds import derive_seed
+from ..core.util.waiting import Wait
 from ..core.util.watchdog import Watchdog
 from .batching import drive
 from .episode import EpisodeRunner
@@ -51,10 +53,12 @@ def _check_first_request(runner: EpisodeRunner, check: Callable[[Request], objec
     with closing(runner.play()) as playing:
         try:
             request = next(playing, None)
+            while isinstance(request, Wait) and futures.wait([request.future], request.seconds_left()).done:
+                request = next(playing, None)
             if isinstance(request, Request) and request.ask.model is None:
                 check(request)
         except ContextOverflow as error:
-            playing.throw(error)  # comes back as the error that names the task
+            playing.throw(error)  # comes back as the error that names the task, or goes to a client
 
 # %% ../../nbs/sampling/06_collect.ipynb #fbdb9743
 def agent_of(env: Env) -> Agent:
