@@ -265,13 +265,14 @@ print(json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).ope
     assert play(solve).episodes[0].reward == 0.25
 
 
-def test_in_lockstep_free_text_is_reproducible_whatever_the_delays(train, tmp_path):
+@pytest.mark.parametrize("lockstep", [False, True])
+def test_free_text_is_reproducible_whatever_the_delays(train, tmp_path, lockstep):
     async def solve(task, client):
         await asyncio.sleep(0.3 * (task.seed % 2) + random.SystemRandom().uniform(0, 0.2))
         return await three_turns(task, client)
 
     env = wb.ClientEnv(solve)
-    env.lockstep = True
+    env.lockstep = lockstep
     options = {"env": env, "sampling": SHORT, "tasks": [wb.Task(seed=0), wb.Task(seed=1)]}
     unbroken = train(**options, dir=tmp_path / "a").fit(2, progress=False)
     train(**options).fit(1, progress=False)
@@ -312,3 +313,13 @@ def test_what_could_not_act_is_refused(options, message):
 
     with pytest.raises(wb.UsageError, match=message):
         wb.rollout(ECHO, wb.ClientEnv(solve), 1, 1, **options)
+
+
+def test_no_draw_depends_on_its_batch(policy):
+    """The usual draw would change about one token in a hundred of this model, whose vocabulary is nearly even."""
+
+    def replies(batch_size):
+        rollouts = play(three_turns, policy, 2, 8, wb.Sampling(max_new_tokens=16, batch_size=batch_size))
+        return [call.token_ids for episode in rollouts.episodes for call in episode.calls]
+
+    assert replies(batch_size=16) == replies(batch_size=3)

@@ -117,6 +117,23 @@ def test_no_message_or_schema_is_lost(name):
 
 
 @every_template
+@pytest.mark.parametrize("with_tools", [False, True])
+def test_no_tool_call_or_result_is_lost(name, with_tools):
+    parameters = {"type": "object", "properties": {"query": {"type": "string", "description": "A text."}}}
+    tool = {"type": "function", "function": {"name": "search", "description": "Looks.", "parameters": parameters}}
+    ids = ["call_0123456789abcdef", "call_fedcba9876543210"]
+    calls = [
+        {"id": id, "type": "function", "function": {"name": "search", "arguments": f'{{"query": "asked-{index}"}}'}}
+        for index, id in enumerate(ids)
+    ]
+    results = [{"role": "tool", "tool_call_id": id, "content": f"found-{index}"} for index, id in enumerate(ids)]
+    messages = wb.Ask([USER, {"role": "assistant", "content": None, "tool_calls": calls}, *results]).messages
+    text = codec_for(name).prompt(messages, [tool] if with_tools else None).text
+    assert [text.count(marker) for marker in ("asked-0", "asked-1", "found-0", "found-1")] == [1] * 4
+    assert "None" not in text.partition(USER["content"])[2]
+
+
+@every_template
 def test_content_cannot_mark_a_turn(name):
     codec = codec_for(name)
 

@@ -146,12 +146,16 @@ class Trial:
 # %% ../../nbs/core/16_sampler.ipynb #ad4e7d6d
 @dataclass
 class Request:
-    """An `Ask` with its seed and settings. `expert` asks the episode's own environment for an action."""
+    """An `Ask` with its seed and settings. `expert` asks the episode's own environment for an action.
+
+    A request is `steady` if its batch may depend on timing, which then must not change the reply.
+    """
 
     ask: Ask
     seed: int
     sampling: Sampling
     expert: Callable[[], str] | None = None
+    steady: bool = False
 
     def answered(self, model: str, text: str, **fields: Any) -> Call:
         """The record of this request with its reply. `fields` are more fields of the `Call`, such as its ids."""

@@ -35,6 +35,7 @@ class Live:
         self.pauses: dict[Playing, Request | Wait | None] = {}  # None stands for a worker's answer
         self.waits: dict[Playing, Wait] = {}
         self.woken = SimpleQueue[tuple[Playing, Wait]]()
+        self.has_waited = False
         self._first_deadline = math.inf  # no wait has an earlier one
 
     def resume(self, playing: Playing, reply: Any = None) -> None:
@@ -47,6 +48,7 @@ class Live:
             return
         self.pauses[playing] = pause
         if isinstance(pause, Wait):
+            self.has_waited = True
             self.waits[playing] = pause
             self._first_deadline = min(self._first_deadline, pause.deadline)
             pause.future.add_done_callback(lambda _: self.woken.put((playing, pause)))
@@ -66,6 +68,8 @@ class Live:
         batches: dict[Sampler, dict[Playing, Request]] = {}
         for playing, request in self.pauses.items():
             if isinstance(request, Request):
+                if self.has_waited:  # from the first wait on, batches depend on timing
+                    request = replace(request, steady=True)
                 batches.setdefault(request.ask.model or default, {})[playing] = request
         return batches
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .packing import Product, packed
 from .recording import Recording
-from ..local.head import Allowed, Draw, Head, check_not_nan
+from ..local.head import Allowed, Draw, Head, Pick, check_not_nan
 
 # %% ../../../nbs/models/fused_cpu/08_head.ipynb #1578f645
 def _first_reaching(cumulative: Tensor, points: Tensor) -> Tensor:
@@ -100,15 +100,20 @@ class FusedHead(Head):
         return logits, torch.arange(logits.shape[1])
 
     def sample(
-        self, hidden: Tensor, allowed: Sequence[Allowed], temperatures: Sequence[float], uniforms: Sequence[float]
+        self,
+        hidden: Tensor,
+        allowed: Sequence[Allowed],
+        temperatures: Sequence[float],
+        uniforms: Sequence[float],
+        pick: Pick | None = None,
     ) -> list[Draw]:
         if any(allowed):
-            return self.plain.sample(hidden, allowed, temperatures, uniforms)
+            return self.plain.sample(hidden, allowed, temperatures, uniforms, pick)
         size = max(1, self.chunk_logits // self.layer.out_features)
         draws = []
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
-            draws += self._sample_free(hidden[rows], temperatures[rows], uniforms[rows])
+            draws += self._sample_free(hidden[rows], temperatures[rows], uniforms[rows], pick)
         return draws
 
     def score(
@@ -126,13 +131,15 @@ class FusedHead(Head):
         slopes = self.recording.slopes[list(rows)]
         return _Remembered.apply(hidden, torch.tensor([logp, entropy]), slopes, score_again)
 
-    def _sample_free(self, hidden: Tensor, temperatures: Sequence[float], uniforms: Sequence[float]) -> list[Draw]:
+    def _sample_free(
+        self, hidden: Tensor, temperatures: Sequence[float], uniforms: Sequence[float], pick: Pick | None
+    ) -> list[Draw]:
         greedy = [temperature == 0 for temperature in temperatures]
         temperatures = [temperature or 1.0 for temperature in temperatures]
         inverse_temperatures = torch.tensor(temperatures).reciprocal()[:, None]
         logits = self.to_logits(hidden.float() * inverse_temperatures)
         probs = logits.softmax(-1)
-        ids = _drawn(probs, torch.tensor(uniforms))
+        ids = pick(probs, uniforms, greedy) if pick else _drawn(probs, torch.tensor(uniforms))
         if any(greedy):
             ids[greedy] = logits[greedy].argmax(-1, keepdim=True)
 

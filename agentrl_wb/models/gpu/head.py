@@ -19,7 +19,7 @@ from torch import Tensor
 from ...core.util.errors import WorkbenchError, log
 from .devices import described, upload
 from ..local.budget import out_of_memory
-from ..local.head import BARRED, NAN_LOGITS, Allowed, Draw, Head, over_top
+from ..local.head import BARRED, NAN_LOGITS, Allowed, Draw, Head, Pick, over_top
 
 _Multiply: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # the float32 product of two matrices of one dtype
 _LARGEST_HALF_GRADIENT = 2.0**14  # float16 ends just below 2**16
@@ -176,8 +176,15 @@ class GpuHead(Head):
 
     @torch.inference_mode()
     def sample(
-        self, hidden: Tensor, allowed: Sequence[Allowed], temperatures: Sequence[float], uniforms: Sequence[float]
+        self,
+        hidden: Tensor,
+        allowed: Sequence[Allowed],
+        temperatures: Sequence[float],
+        uniforms: Sequence[float],
+        pick: Pick | None = None,
     ) -> list[Draw]:
+        if pick is not None:
+            return super().sample(hidden, allowed, temperatures, uniforms, pick)
         all_uniforms = upload(uniforms, hidden.device, torch.float32)
         greedy = upload([temperature == 0 for temperature in temperatures], hidden.device)
         chunks = self._split(allowed, [temperature or 1.0 for temperature in temperatures])

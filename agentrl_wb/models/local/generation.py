@@ -20,6 +20,7 @@ from ...core.util.errors import ContextOverflow
 from ..chat.codec import Codec, Prompt
 from .caches import NoCache
 from .head import Allowed, Draw, Head
+from .steady_draws import sample_steadily
 
 # %% ../../../nbs/models/local/09_generation.ipynb #95397728
 def _room_for_reply(prompt: Prompt, needed: int, context: int) -> int:
@@ -148,13 +149,33 @@ def _have_diverged(drafts: Sequence[Draft], sequences: Sequence[list[int]]) -> b
     return all_begun and 2 * len(set(map(tuple, sequences))) > len(drafts)
 
 
-def add_tokens(drafts: Sequence[Draft], hidden: Tensor, head: Head) -> None:
-    """Draw the next token of each draft, from the hidden state at its last one."""
+def _draw_settings(drafts: Sequence[Draft]) -> tuple[list[Allowed], list[float], list[float]]:
     allowed = [draft.allowed() for draft in drafts]
     temperatures = [draft.request.sampling.temperature for draft in drafts]
     uniforms = [draft.rng.random() for draft in drafts]
-    for draft, draw in zip(drafts, head.sample(hidden, allowed, temperatures, uniforms), strict=True):
+    return allowed, temperatures, uniforms
+
+
+def add_tokens(drafts: Sequence[Draft], hidden: Tensor, head: Head) -> None:
+    """Draw the next token of each draft, from the hidden state at its last one."""
+    for draft, draw in zip(drafts, head.sample(hidden, *_draw_settings(drafts)), strict=True):
         draft.add(*draw)
+
+
+def _add_tokens_steadily(drafts: Sequence[Draft], hidden: Tensor, head: Head, plain: NoCache) -> None:
+    def add_to(rows: list[int]) -> None:
+        some = [drafts[row] for row in rows]
+
+        def alone(index: int) -> Tensor:
+            return plain.last_states([some[index].prompt.ids + some[index].ids])
+
+        for draft, draw in zip(some, sample_steadily(head, hidden[rows], *_draw_settings(some), alone), strict=True):
+            draft.add(*draw)
+
+    free = [row for row, draft in enumerate(drafts) if not draft.trie]
+    constrained = [row for row, draft in enumerate(drafts) if draft.trie]
+    for rows in filter(None, (free, constrained)):
+        add_to(rows)
 
 
 def generate_batch(drafts: Sequence[Draft], cache: NoCache, head: Head) -> None:
@@ -164,7 +185,11 @@ def generate_batch(drafts: Sequence[Draft], cache: NoCache, head: Head) -> None:
         sequences = [draft.prompt.ids + draft.ids for draft in live]
         if _have_diverged(live, sequences):
             cache = cache.in_rows(sequences)
-        add_tokens(live, cache.last_states(sequences), head)
+        hidden = cache.last_states(sequences)
+        if hidden.is_cpu and any(draft.request.steady for draft in live):
+            _add_tokens_steadily(live, hidden, head, NoCache(cache.model, cache.budget))
+        else:
+            add_tokens(live, hidden, head)
         live = unfinished(live)
     cache.close()
 
