@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo lab export test test-all lint check-export test-notebooks test-package test-tutorials \
 	test-methods test-programs setup-envs test-envs test-course docs bench faults test-backends test-unsloth test-vllm \
-	test-gpu bench-gpu test-bare test-gpu-backends
+	test-gpu bench-gpu test-bare test-gpu-backends test-verifiers
 
 INSTALL = PYTHONWARNINGS=ignore "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable
 
@@ -44,7 +44,7 @@ export: setup
 
 test: lint check-export test-notebooks test-package
 
-test-all: setup-envs test test-methods test-programs test-bare test-envs test-tutorials
+test-all: setup-envs test test-methods test-programs test-bare test-envs test-verifiers test-tutorials
 
 setup-envs: .venv/installed-envs
 
@@ -79,6 +79,18 @@ test-programs: setup
 
 test-envs: setup-envs
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 -m real
+
+# verifiers needs older versions of openai and mcp. Its environment holds what differs, and finds the rest in .venv.
+SITE_PACKAGES = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+.venvs/verifiers/installed: .venv/installed tests/verifiers-pins.txt
+	rm -rf $(@D) && "$(BIN)/python" -m venv --without-pip $(@D)
+	{ echo "$(CURDIR)" && "$(BIN)/python" $(SITE_PACKAGES); } > "$$($(@D)/bin/python $(SITE_PACKAGES))/main.pth"
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --requirement tests/verifiers-pins.txt
+	touch $@
+
+test-verifiers: .venvs/verifiers/installed
+	OMP_NUM_THREADS=1 .venvs/verifiers/bin/python -m pytest -q -m verifiers tests/test_verifiers.py
 
 test-tutorials: setup-envs
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 -m tutorial
