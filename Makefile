@@ -90,7 +90,8 @@ SITE_PACKAGES = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 	touch $@
 
 test-verifiers: .venvs/verifiers/installed
-	OMP_NUM_THREADS=1 .venvs/verifiers/bin/python -m pytest -q -m verifiers tests/test_verifiers.py
+	OMP_NUM_THREADS=1 .venvs/verifiers/bin/python -m pytest -q --numprocesses 2 --dist loadgroup -m verifiers \
+		tests/test_verifiers.py
 
 test-tutorials: setup-envs
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 -m tutorial

@@ -1,5 +1,6 @@
 """Environments of the real verifiers package, played and trained. Their tasksets are in tests/tasksets/."""
 
+import copy
 import gc
 import json
 import pickle
@@ -13,10 +14,13 @@ import psutil
 import pytest
 
 import agentrl_wb as wb
+from agentrl_wb.run_folder.fingerprint import describe
 
 pytestmark = pytest.mark.verifiers
 
 TESTS = Path(__file__).parent
+SHARING = pytest.mark.xdist_group("envs")  # a process takes seconds to start, so these tests go to one worker
+APART = pytest.mark.xdist_group("own processes")
 SHORT = wb.Sampling(max_new_tokens=6)
 
 
@@ -61,7 +65,17 @@ def with_data(task, **fields):
     return replace(task, data=task.data | fields)
 
 
+@SHARING
+def test_a_process_that_died_is_replaced(envs):
+    solver = envs["sums"].solve
+    solver._address()
+    solver._child.process.kill()
+    solver._child.process.wait()
+    assert wb.rollout(wb.Scripted(add), envs["sums"], 1, 1).episodes[0].success
+
+
 @pytest.mark.parametrize("name", ["sums", "guessing", "till"])
+@SHARING
 def test_it_passes_the_check_and_takes_a_step(name, envs, train):
     check = wb.check_env(envs[name], tasks=2)
     assert len(check.random) == 2 and not check.overlap
@@ -70,34 +84,38 @@ def test_it_passes_the_check_and_takes_a_step(name, envs, train):
     assert [episode.status for episode in run.rollouts(1).episodes] == ["done"] * 8
 
 
-def test_a_run_resumes_with_the_same_environment_only(envs, train):
-    train(envs["sums"], sampling=SHORT).fit(until=1)
-    assert train(wb.VerifiersEnv("vf_sums"), sampling=SHORT).fit(until=1).step == 1
-    with pytest.raises(wb.UsageError, match="config"):
-        train(wb.VerifiersEnv("vf_sums", {"agent": {"max_turns": 1}}), sampling=SHORT).fit(until=2)
+@SHARING
+def test_a_run_would_record_the_config_and_not_the_process(envs):
+    assert describe(envs["sums"]) == describe(wb.VerifiersEnv("vf_sums"))
+    assert describe(envs["sums"]) != describe(wb.VerifiersEnv("vf_sums", {"agent": {"max_turns": 1}}))
 
 
+@SHARING
 def test_rewards_are_weighted_and_named_and_math_is_checked(envs):
     (episode,) = wb.rollout(wb.Scripted(add), envs["sums"], 1, 1).episodes
     info = episode.turns[-1].info
     assert episode.calls[0].messages[0] == {"role": "system", "content": "Add."}
-    assert (episode.reward, episode.success) == (1.25, True)
-    assert info["rewards"] == {"right": 1, "even": 1} and info["stop_condition"] == "agent_completed"
+    assert (episode.reward, episode.success) == (1 + 14 / 64, True)
+    assert info["rewards"] == {"right": 1, "length": 14} and info["stop_condition"] == "agent_completed"
 
 
+@SHARING
 def test_only_loopback_is_contacted_and_nothing_is_installed(envs):
     (episode,) = wb.rollout(wb.Scripted(add), envs["sums"], 1, 1).episodes
     metrics = episode.turns[-1].info["metrics"]
-    assert metrics["loopback_contacts"] > 0 and metrics["other_contacts"] == metrics["keys_in_variables"] == 0
+    assert metrics.pop("keys_in_variables") == 0
+    assert set(metrics) - {"git", "uname"} == {"127.0.0.1"}  # those two tell it its own version, and the machine's
 
 
+@SHARING
 def test_the_user_answers_until_the_game_ends(envs):
     episodes = wb.rollout(wb.Scripted(count_up), envs["guessing"], envs["guessing"].tasks("all")[:3], 1).episodes
     assert [episode.actions for episode in episodes] == [["0"], ["0", "1"], ["0", "1", "2"]]
     assert episodes[1].turns[1].observation == [{"role": "user", "content": "Try again."}]
-    assert [episode.reward for episode in episodes] == [1, 1, 1]
+    assert [episode.reward for episode in episodes] == [1 + 1 / 64] * 3
 
 
+@SHARING
 def test_replies_keep_their_ids(envs, policy):
     for episode in wb.rollout(policy, envs["guessing"], 1, 4, sampling=SHORT).episodes:
         first, second, _ = episode.calls
@@ -105,24 +123,29 @@ def test_replies_keep_their_ids(envs, policy):
         assert second.prompt_ids[: len(sampled)] == sampled
 
 
+@SHARING
 def test_the_episodes_of_a_group_run_side_by_side(envs):
-    order = []
+    batches = []
 
     class Recording(wb.Scripted):
         def session(self):
-            return nullcontext(lambda requests: order.append(len(requests)) or list(map(self.reply, requests)))
+            return nullcontext(lambda requests: batches.append(len(requests)) or list(map(self.reply, requests)))
 
-    wb.rollout(Recording(lambda *_: "no"), envs["guessing"], 1, 8)
-    assert sum(order) == 24 and max(order) > 1
+    env = copy.copy(envs["guessing"])
+    env.lockstep = True
+    wb.rollout(Recording(lambda *_: "no"), env, 1, 8)
+    assert batches == [8, 8, 8]
 
 
+@SHARING
 def test_each_episode_has_its_own_state_on_a_shared_tool_server(envs):
     episodes = wb.rollout(wb.Scripted(pay), envs["till"], 3, 2).episodes
     for episode in episodes:
         assert episode.turns[1].observation[0]["content"] == f"The till holds {episode.task.data['price']}."
-    assert [episode.reward for episode in episodes] == [1] * 6
+    assert [episode.reward for episode in episodes] == [1 + 5 / 64] * 6
 
 
+@APART
 def test_an_episode_that_is_cut_stops_its_own_tool_server():
     env = wb.VerifiersEnv("vf_till", {"taskset": {"task": {"own_till": True}}}, max_turns=2)
     servers = []
@@ -136,6 +159,7 @@ def test_an_episode_that_is_cut_stops_its_own_tool_server():
     assert servers and psutil.wait_procs(servers, timeout=10)[1] == []
 
 
+@APART
 def test_another_role_is_played_by_its_own_server(monkeypatch):
     user = wb.Scripted(lambda messages, choices: "1000 + 1" if len(messages) == 2 else "###DONE###")
     with wb.serve(user) as server:
@@ -143,10 +167,11 @@ def test_another_role_is_played_by_its_own_server(monkeypatch):
         client = {"type": "eval", "base_url": server.url, "api_key_var": "USER_KEY"}
         env = wb.VerifiersEnv("vf_sums", {"id": "user-sim", "user": {"client": client}})
         (episode,) = wb.rollout(wb.Scripted(add), env, env.tasks("all")[:1], 1).episodes
-    assert episode.actions == ["\\boxed{1001.0}"] and episode.reward == 1.25
+    assert episode.actions == ["\\boxed{1001.0}"] and episode.reward == 1 + 14 / 64
     assert episode.turns[-1].info["metrics"]["user_turns"] == 2
 
 
+@SHARING
 def test_a_failure_or_a_deadline_leaves_the_episode_out(envs):
     task = envs["sums"].tasks("train")[0]
     tasks = [task, with_data(task, fault="raises"), with_data(task, fault="stalls", timeout={"scoring": 0.1})]
@@ -155,18 +180,19 @@ def test_a_failure_or_a_deadline_leaves_the_episode_out(envs):
     assert "no such marking scheme" in raised.error and "scoring_timeout" in stalled.error
 
 
+@SHARING
 def test_a_task_with_other_fields_is_refused(envs):
     with pytest.raises(wb.UsageError, match=r"(?s)needs the fields.*answer"):
         wb.rollout(wb.Scripted(add), envs["sums"], wb.load_tasks([{"prompt": "1 + 1"}]), 1)
 
 
-def test_a_process_that_died_is_replaced(envs):
-    task = envs["sums"].tasks("train")[0]
+@SHARING
+def test_the_episodes_of_a_process_that_dies_are_left_out(envs):
     with pytest.raises(wb.RolloutError, match="Its process ended"):
-        wb.rollout(wb.Scripted(add), envs["sums"], [with_data(task, fault="exits")], 1)
-    assert wb.rollout(wb.Scripted(add), envs["sums"], [task], 1).episodes[0].success
+        wb.rollout(wb.Scripted(add), envs["sums"], [with_data(envs["sums"].tasks("train")[0], fault="exits")], 1)
 
 
+@SHARING
 def test_the_processes_end_with_the_trainers_pipe(envs):
     """That pipe closes however the trainer dies."""
     wb.rollout(wb.Scripted(pay), envs["till"], 1, 1)
@@ -178,6 +204,7 @@ def test_the_processes_end_with_the_trainers_pipe(envs):
     assert len(servers) == 1 and not servers[0].is_running()
 
 
+@SHARING
 def test_the_splits_share_no_task(envs):
     answers = [{task.data["answer"] for task in envs["sums"].tasks(split)} for split in ("train", "validation", "test")]
     assert list(map(len, answers)) == [14, 2, 4] and len(set.union(*answers)) == 20
@@ -225,6 +252,7 @@ def test_what_cannot_run_here_is_refused_by_name(taskset, options, message):
         wb.VerifiersEnv(taskset, **options)
 
 
+@APART
 def test_the_notebooks_example_holds():
     cells = json.loads((TESTS.parent / "nbs/serving/17_verifiers_env.ipynb").read_bytes())["cells"]
     (example,) = (code for cell in cells if re.match(r"# ?\| eval: false", code := "".join(cell["source"])))

@@ -7,6 +7,7 @@ __all__ = ['run_child', 'ChildSolver']
 
 # %% ../../nbs/serving/16_verifiers_process.ipynb #8befcf73
 import asyncio
+import gc
 import json
 import os
 import pickle
@@ -28,6 +29,7 @@ from typing import Any
 from ..core.records import Step, Task
 from ..core.util.errors import UsageError
 from ..core.util.event_loop import in_thread
+from ..core.util.garbage import collecting_rarely
 from .verifiers_episodes import Player
 
 _LONGEST_LINE = 2**30
@@ -73,7 +75,9 @@ async def _serve(settings: Mapping[str, Any], listener: socket.socket) -> None:
     parent_left = asyncio.wrap_future(in_thread(_wait_for_parent, Path(listener.getsockname()).parent))
     async with AsyncExitStack() as stack:
         try:
-            player = Player(settings)
+            with collecting_rarely():
+                player = Player(settings)
+            gc.freeze()  # or the collector scans all of verifiers again and again, and once more at the exit
             await stack.enter_async_context(player.env.serving())
             play: _Play = player.play
         except Exception:

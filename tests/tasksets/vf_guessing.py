@@ -32,4 +32,4 @@ class Guessing(vf.SingleAgentEnv):
                     break
                 message = "Try again."
         talk.trace.record_reward("found", reply == str(task.data.secret))
-        talk.trace.record_reward("even", len(reply) % 2 == 0, weight=0.25)
+        talk.trace.record_reward("length", len(reply), weight=1 / 64)

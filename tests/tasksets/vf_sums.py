@@ -39,17 +39,14 @@ class Sum(vf.Task[SumData]):
             os._exit(1)
         return vf.verify_boxed_math_answer(trace.last_reply, self.data.answer)
 
-    @vf.reward(weight=0.25)
-    async def even(self, trace):
-        return len(trace.last_reply) % 2 == 0
+    @vf.reward(weight=1 / 64)
+    async def length(self, trace):
+        return len(trace.last_reply)
 
     @vf.metric
     async def process(self):
-        return {
-            "loopback_contacts": CONTACTS.count("127.0.0.1"),
-            "other_contacts": len(CONTACTS) - CONTACTS.count("127.0.0.1"),
-            "keys_in_variables": sum(value.startswith("wb-") for value in os.environ.values()),
-        }
+        keys = sum(value.startswith("wb-") for value in os.environ.values())
+        return {"keys_in_variables": keys} | dict.fromkeys(map(str, CONTACTS), 1)
 
 
 class SumsConfig(vf.TasksetConfig):
@@ -61,5 +58,7 @@ class SumsConfig(vf.TasksetConfig):
 class Sums(vf.Taskset[Sum, SumsConfig]):
     def load(self):
         for number in range(self.config.first, self.config.first + self.config.count):
-            data = SumData(prompt=f"{number} + 1", system_prompt="Add.", answer=str(number + 1), image=self.config.image)
+            data = SumData(
+                prompt=f"{number} + 1", system_prompt="Add.", answer=str(number + 1), image=self.config.image
+            )
             yield Sum(data, self.config.task)

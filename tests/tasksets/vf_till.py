@@ -35,9 +35,9 @@ class Payment(vf.Task[PaymentData, Cash, PaymentConfig]):
     async def paid(self, trace):
         return trace.state.total == self.data.price
 
-    @vf.reward(weight=0.25)
-    async def even(self, trace):
-        return len(trace.last_reply) % 2 == 0
+    @vf.reward(weight=1 / 64)
+    async def length(self, trace):
+        return len(trace.last_reply)
 
 
 class PaymentsConfig(vf.TasksetConfig):
