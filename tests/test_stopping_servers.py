@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import client_experiment
 import nbclient
 import nbformat
 import openai
@@ -18,28 +19,6 @@ import pytest
 import agentrl_wb as wb
 
 pytestmark = pytest.mark.program
-STEPS = 6
-TRAINING = """
-import asyncio, json, random, sys, threading
-import agentrl_wb as wb
-
-async def solve(task, client):
-    print(json.dumps({"url": str(client.base_url)}), flush=True)
-    messages = [{"role": "user", "content": f"Repeat: fox {task.seed % 9}"}]
-    for _ in range(2):
-        await asyncio.sleep(random.SystemRandom().uniform(0, 0.2))
-        reply = await client.chat.completions.create(model="policy", messages=messages, temperature=2, max_tokens=4)
-        messages += [reply.choices[0].message, {"role": "user", "content": "Again."}]
-    return len(messages[1].content) / 10
-
-folder, lag, steps = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-trainer = wb.Trainer(wb.pocket(), wb.ClientEnv(solve), lag=lag, tasks_per_step=2, group_size=4, eval_tasks=0, dir=folder)
-try:
-    trainer.fit(steps, progress=False)
-except KeyboardInterrupt:
-    print(json.dumps({"threads": [thread.name for thread in threading.enumerate() if "agentrl" in thread.name]}), flush=True)
-    input()
-"""
 
 
 @contextmanager
@@ -63,16 +42,11 @@ def assert_is_closed(url):
         socket.create_connection((urlsplit(url).hostname, urlsplit(url).port))
 
 
-def train_to_the_end(folder, lag):
-    subprocess.run([sys.executable, "-c", TRAINING, folder, str(lag), str(STEPS)], check=True, capture_output=True)
-    return wb.Run(folder)
-
-
 @pytest.mark.parametrize("lag", [0, 1])
 def test_a_run_resumes_after_kill_9_and_ctrl_c(tmp_path, lag):
     folder = tmp_path / "stopped"
     for number in (signal.SIGKILL, signal.SIGINT):
-        with started(sys.executable, "-c", TRAINING, folder, lag, STEPS) as process:
+        with started(sys.executable, client_experiment.__file__, folder, lag) as process:
             for _ in range(2 * 8 + 1):  # until the third batch has begun
                 url = json.loads(process.stdout.readline())["url"]
             assert psutil.Process(process.pid).children() == []
@@ -83,9 +57,9 @@ def test_a_run_resumes_after_kill_9_and_ctrl_c(tmp_path, lag):
             else:
                 process.wait()
             assert_is_closed(url)
-    assert 0 < wb.Run(folder).step < STEPS
-    resumed = train_to_the_end(folder, lag)
-    unbroken = train_to_the_end(tmp_path / "unbroken", lag)
+    assert 0 < wb.Run(folder).step < client_experiment.STEPS
+    resumed = client_experiment.fit(folder, lag)
+    unbroken = client_experiment.fit(tmp_path / "unbroken", lag)
     assert resumed.policy().version == unbroken.policy().version and unbroken.metrics["grad_norm"].max() > 0
 
 

@@ -167,8 +167,8 @@ def numeric_defaults():
                     yield definition, name, (default or 0.5) * 0.9 if isinstance(default, float) else other
 
 
-# A record, and recipes that sample or train at once.
-NOT_SWEPT = ("Sample", "pivot_rl", "two_phase_distillation", "step_hrl_offline")
+# A record, recipes that sample or train at once, and a function that starts a server.
+NOT_SWEPT = ("Sample", "pivot_rl", "two_phase_distillation", "step_hrl_offline", "mcp_tools")
 
 
 def test_every_numeric_default_is_compared_and_put_back(policy, monkeypatch):
@@ -237,8 +237,8 @@ NEW_FIELDS = {
     "envs/toys/courier.py ": ("fog: int = 0) -> None:", "\n        self._weather = ['fog'] * fog"),
     "models/policy.py": ("        load_in_4bit: bool | None = None,", "\n        added: int = 0,"),
     "models/policy.py ": ('"packing": policy.packing', ', "added": 0'),
-    "train/trainer.py": ("        eval_every: int = 10,", "\n        lag: int = 0,"),
-    "train/trainer.py ": ('{"policy": reference,', ' "lag": self._arguments["lag"],'),
+    "train/trainer.py": ("        eval_every: int = 10,", "\n        later: int = 0,"),
+    "train/trainer.py ": ('{"policy": reference,', ' "later": self._arguments["later"],'),
 }
 LATER_RELEASE = """
 import sys, pytest, agentrl_wb as wb
@@ -248,7 +248,7 @@ for dir in sys.argv[2:]:
     usual = dict(env=wb.envs.Courier(2), tasks_per_step=1, group_size=4, eval_tasks=2, lr=0.01, dir=dir)
     assert wb.Trainer(policy, **usual).fit(2, progress=False).step == 2
     others = {"sampling": wb.Sampling(added=2), "credit": wb.credit.GRPO(added=(1,)), "env": wb.envs.Courier(2, fog=1)}
-    for name, value in (others | {"lag": 1}).items():
+    for name, value in (others | {"later": 1}).items():
         with pytest.raises(wb.UsageError, match=f"settings:\\n  {name}"):
             wb.Trainer(policy, **usual | {name: value})
 """
