@@ -90,7 +90,8 @@ def measure(policy: wb.Policy, seed: int, steps: int, split: str, folder: Path) 
     clerk = guessing_clerk(seed)
     shown = wb.rollout(clerk, env, random.Random(seed).sample(train, 60), group_size=1)
     warm = wb.imitate(policy, shown, batch_size=4, seed=seed, dir=folder / "warm", progress=False).policy()
-    trainer = wb.Trainer(warm, env, tasks=train, eval_tasks=0, sampling=SAMPLING, seed=seed, dir=folder / "grpo")
+    options: dict[str, Any] = {"tasks_per_step": 12, "group_size": 4, "eval_tasks": 0, "sampling": SAMPLING}
+    trainer = wb.Trainer(warm, env, tasks=train, seed=seed, dir=folder / "grpo", **options)
     trained = trainer.fit(until=steps).policy()
     print(f"Seed {seed} trained in {time.perf_counter() - began:.0f} s.")
 
@@ -105,7 +106,7 @@ def measure(policy: wb.Policy, seed: int, steps: int, split: str, folder: Path) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--split", choices=["validation", "test"], default="test")
     options = parser.parse_args()
     policy = wb.Policy(MODEL, dtype="float32")
