@@ -1,7 +1,7 @@
 """What do the endpoint, waiting and lag cost or gain in time? docs/own-agents.md holds the results.
 
-A figure is the mean of some training steps on courier, after two that warm up. The learning rate is 0, so that both sides
-of a comparison play the same policy throughout.
+A figure is the mean of some training steps on courier, after two that warm up. The learning rate is 0, so that both
+sides of a comparison play the same policy throughout.
 """
 
 import argparse
@@ -116,7 +116,9 @@ def lag(policy: wb.Policy, steps: int) -> None:
         update = seconds_per_step(policy, wb.envs.Courier(), steps, epochs=epochs) - sampling
         env = Slow({update / wb.envs.Courier.max_turns: 1.0})
         without, with_lag = (seconds_per_step(policy, env, steps, epochs=epochs, lag=lag) for lag in (0, 1))
-        print(f"{epochs=}: sampling {sampling:.2f} s, update {update:.2f} s; lag=1 gives {without / with_lag:.2f} times.")
+        print(
+            f"{epochs=}: sampling {sampling:.2f} s, update {update:.2f} s; lag=1 gives {without / with_lag:.2f} times."
+        )
 
 
 def main() -> None:

@@ -203,9 +203,12 @@ def test_running_out_of_turns_is_a_failure_that_counts(solve):
     assert (episode.status, episode.success, episode.valid, len(episode.turns)) == ("truncated", False, True, 2)
 
 
-def test_a_function_that_asks_nothing_keeps_its_reward():
-    (episode,) = play(lambda task, client: 0.5).episodes
-    assert (episode.reward, episode.calls) == (0.5, [])
+def test_a_function_that_asks_nothing_keeps_its_reward(caplog):
+    def idle(task, client):
+        return 0.5
+
+    (episode,) = play(idle).episodes
+    assert (episode.reward, episode.calls) == (0.5, []) and "idle returned without a request" in caplog.text
 
 
 def test_a_prompt_past_the_context_is_openais_error(policy):
@@ -323,3 +326,44 @@ def test_no_draw_depends_on_its_batch(policy):
         return [call.token_ids for episode in rollouts.episodes for call in episode.calls]
 
     assert replies(batch_size=16) == replies(batch_size=3)
+
+
+@pytest.mark.parametrize("temperature", [0, 1e-40])
+def test_a_greedy_request_is_not_trained_and_the_others_are(train, temperature):
+    async def solve(task, client):
+        await say(client, user("Which desk?"), temperature=temperature)
+        return len((await say(client, user("Go on."))).content)
+
+    run = train(wb.ClientEnv(solve), sampling=SHORT).fit(1, progress=False)
+    assert {tuple(call.trainable for call in episode.calls) for episode in run.rollouts().episodes} == {(False, True)}
+    assert run.metrics["grad_norm"].iloc[-1] > 0
+
+
+def test_an_agent_that_is_always_greedy_is_warned_of(train, caplog):
+    async def solve(task, client):
+        return len((await say(client, user("Go on."), temperature=0)).content)
+
+    train(wb.ClientEnv(solve), sampling=SHORT).fit(3, progress=False)
+    assert "Leave temperature out" in caplog.text
+
+
+def test_a_client_in_a_global_is_refused():
+    default = {}
+
+    async def solve(task, client):
+        default["client"] = client
+        await asyncio.sleep(0.5)
+        await say(default["client"], user("a"))
+        return 1.0
+
+    with pytest.raises(wb.UsageError, match="another's client"):
+        play(solve, group_size=3)
+
+
+def test_the_observation_is_what_followed_the_reply_even_under_another_system_prompt():
+    async def solve(task, client):
+        reply = await say(client, {"role": "system", "content": "Sort."}, user("a"))
+        await say(client, {"role": "system", "content": "Refund."}, user("a"), reply, user("b"))
+        return 1.0
+
+    assert play(solve).episodes[0].turns[1].observation == [user("b")]

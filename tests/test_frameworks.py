@@ -76,7 +76,7 @@ async def with_langgraph(task, client):
     graph.add_edge(START, "assistant")
     graph.add_conditional_edges("assistant", tools_condition)
     graph.add_edge("tools", "assistant")
-    state = await graph.compile().ainvoke({"messages": [("user", task.data["question"])]})
+    state = await graph.compile().ainvoke({"messages": [("user", task.data["question"])]}, {"recursion_limit": 10})
     return reward(state["messages"][-1].content, task)
 
 
@@ -101,6 +101,13 @@ def test_its_tools_are_called(solve):
 def test_it_takes_training_steps(solve, train):
     run = train(wb.ClientEnv(solve), tasks=TASKS, sampling=wb.Sampling(max_new_tokens=6)).fit(2, progress=False)
     assert (run.metrics["grad_norm"] > 0).all() and (run.metrics["excluded"] == 0).all()
+
+
+@pytest.mark.parametrize("solve", AGENTS)
+def test_an_agent_that_loops_has_failed(solve):
+    loops = wb.Scripted(lambda messages, choices: json.dumps({"name": "add", "arguments": {"a": 1, "b": 2}}))
+    (episode,) = wb.rollout(loops, wb.ClientEnv(solve, max_turns=12), TASKS[:1], 1).episodes
+    assert episode.valid and episode.success is False
 
 
 @pytest.mark.parametrize("name", ["chain_sum", "leg_counting", "countdown"])

@@ -116,6 +116,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
         ({"n": 1000}, "n"),
         ({"temperature": -1}, "temperature"),
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "content": "a"}] * 2049}, "messages"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages.0.content.0.type"),
     ],
 )

@@ -1,8 +1,10 @@
 """Tools with state, users, near misses, MCP servers, and tool calls in messages."""
 
+import copy
 import json
 import sqlite3
 import sys
+from contextlib import closing, nullcontext
 
 import psutil
 import pytest
@@ -74,6 +76,56 @@ def test_a_grade_that_reads_other_state_is_refused(make):
         wb.check_env(make(), TASKS)
     with pytest.raises(wb.UsageError, match="state="):
         wb.rollout(saying(call("cancel"), "Done."), make(), TASKS, 2)
+
+
+def test_a_shared_database_is_refused():
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.execute("create table cancelled (id)")
+
+        def cancel() -> str:
+            return str(database.execute("insert into cancelled values (1)").rowcount)
+
+        env = wb.ToolEnv([cancel], "Go.", grade=lambda *_: len(database.execute("select * from cancelled").fetchall()))
+        with pytest.raises(wb.UsageError, match="all episodes share"):
+            wb.rollout(saying(call("cancel"), "Done."), env, 1, 1)
+
+
+@pytest.mark.parametrize("copier", [lambda orders: orders, dict, copy.deepcopy])
+def test_a_state_must_be_a_copy_all_the_way_down(copier):
+    orders = {"A1": {"status": "pending"}}
+    made = []
+
+    def new_state(task):
+        made.append(copier(orders))
+        return made[-1]
+
+    def cancel(state) -> str:
+        state["A1"]["status"] = "cancelled"
+        return "ok"
+
+    env = wb.ToolEnv([cancel], "Go.", state=new_state, grade=lambda answer, task, state: state != orders)
+    with nullcontext() if copier is copy.deepcopy else pytest.raises(wb.UsageError, match="deepcopy"):
+        assert wb.rollout(saying(call("cancel"), "Done."), env, 1, 1).episodes[0].success
+
+
+def test_a_database_of_another_thread_is_not_the_agents_fault():
+    async def count(state) -> int:
+        return state.execute("select 1").fetchone()[0]
+
+    env = wb.ToolEnv([count], "Go.", state=lambda task: sqlite3.connect(":memory:"))
+    with pytest.raises(wb.UsageError, match="check_same_thread=False"):
+        wb.rollout(saying(call("count"), "Done."), env, 1, 1)
+
+
+def test_a_tool_and_the_grade_may_share_a_client():
+    with wb.serve(wb.Scripted(lambda *_: "1")) as server:
+        client = server.client()
+
+        def ask() -> str:
+            return client.models.list().data[0].id
+
+        env = wb.ToolEnv([ask], "Go.", grade=lambda answer, task: len(client.models.list().data))
+        assert wb.rollout(saying(call("ask"), "Done."), env, 1, 1).episodes[0].success
 
 
 def test_a_table_that_is_only_read_may_be_shared():

@@ -75,7 +75,8 @@ def continued_sampling(policy: Sampler, rollouts: Rollouts, sampling: Sampling |
         if (other.model, other.version) != own:
             raise UsageError(
                 f"These rollouts come from other weights ({f'{other.model} {other.version}'.strip()}) than the "
-                f"policy's ({' '.join(own).strip()}). Sample new ones with wb.rollout(policy, env)."
+                f"policy's ({' '.join(own).strip()}). Sample new ones with wb.rollout(policy, env), "
+                "or in training use lag=0."
             )
     first_call, _ = calls[0]
     used = [episode.sampling or {"temperature": first_call.temperature} for episode in rollouts.episodes]

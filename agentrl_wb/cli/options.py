@@ -79,7 +79,7 @@ def _env_in_file(file: Path, name: str) -> type[Env] | Env:
         return vars(module)[name]
     found = {key: item for key, item in vars(module).items() if inspect.isclass(item) and issubclass(item, Env)}
     if not (found := {key: item for key, item in found.items() if item is not Env}):
-        raise UsageError(f"{file} defines no subclass of wb.Env.")
+        raise UsageError(f"{file} defines no subclass of wb.Env, and {name!r} is not one such as wb.ClientEnv(solve).")
     check_name(f"environment in {file}:", name, found)
     return found[name]
 

@@ -49,6 +49,7 @@ def train(
     load_in_4bit: options.FourBit = None,
     workers: options.Workers = 0,
     tracker: Annotated[list[str] | None, typer.Option(help="tensorboard, wandb or trackio; may be repeated.")] = None,
+    lag: Annotated[int, typer.Option(help="With 1, the next batch is sampled during each update.")] = 0,
 ) -> None:
     """Train a LoRA adapter with multi-turn GRPO."""
     environment, estimator = options.load_env(env, env_arg), make_estimator(credit)
@@ -70,6 +71,7 @@ def train(
         sampling=sampling,
         tasks_per_step=tasks_per_step,
         group_size=group_size,
+        lag=lag,
         lr=lr,
         eval_tasks=eval_tasks,
         eval_every=eval_every,

@@ -10,15 +10,16 @@ import inspect
 from collections import Counter, deque
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
+from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 from ..core.env import Env
 from ..core.own_prompts import OwnPrompt
 from ..core.records import Step, Task
 from ..core.scoring import as_score
-from ..core.util.errors import ContextOverflow, UsageError, check_count, extra
+from ..core.util.errors import ContextOverflow, UsageError, check_count, extra, log
 from ..core.util.event_loop import USER_LOOP, in_thread
 from ..core.util.seeds import derive_seed
 from ..core.util.waiting import Waiting, result_of, waits
@@ -30,24 +31,14 @@ from .recognition import SentReplies
 
 Solve = Callable[[Task, Any], Any]
 
+_OUT_OF_TURNS = ("MaxTurnsExceeded", "GraphRecursionError")  # the errors of openai-agents and LangGraph
+_RUNNING = ContextVar[object]("the run of a function that this code belongs to")
+
 # %% ../../nbs/serving/10_client_env.ipynb #dce1a7ad
 def _is_async(function: Any) -> bool:
     while isinstance(function, partial):
         function = function.func
     return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__)))
-
-
-async def _solve_async(solve: Solve, task: Task, url: str, key: str) -> Any:
-    async with new_client(url, key, is_async=True) as client:
-        return await solve(task, client)
-
-
-def _solve_sync(solve: Solve, task: Task, url: str, key: str) -> Any:
-    with new_client(url, key, is_async=False) as client:
-        try:
-            return solve(task, client)
-        except SystemExit as error:
-            raise RuntimeError(f"sys.exit({error.code!r}) was called.") from error
 
 
 def _last_step(result: Any) -> Step:
@@ -60,6 +51,11 @@ def _last_step(result: Any) -> Step:
         raise TypeError(f"The function returned {result!r:.80}. Return the reward as a number, or a wb.Step.")
     reward = as_score(result, "The function of a ClientEnv")
     return Step(reward=reward, done=True, success=None if reward is None else reward >= 1)
+
+
+@cache
+def _warn_of_no_request(name: str) -> None:
+    log.warning(f"{name} returned without a request to its client, so that episode has nothing to train on.")
 
 
 def _ask_nothing(conversation: Any) -> Generator[Any, Any, str]:
@@ -78,14 +74,15 @@ class _Solving:
         self.replies: list[tuple[Pending, Any]] = []
         self.turn: ClientTurn | None = None
         self.last_reply: Any = None
+        self.client_was_borrowed = False
         with ExitStack() as resources:
             resources.enter_context(USER_LOOP.held())
             url, key = resources.enter_context(EPISODE_SERVER.hosting(self.inbox))
             resources.callback(self.inbox.close)
             if _is_async(solve):
-                self.result = USER_LOOP.submit(_solve_async(solve, task, url, key))
+                self.result = USER_LOOP.submit(self._run_async(solve, task, url, key))
             else:
-                self.result = in_thread(_solve_sync, solve, task, url, key)
+                self.result = in_thread(self._run_sync, solve, task, url, key)
             resources.callback(self.result.cancel)
             self.result.add_done_callback(lambda _: self.inbox.wake())
             self.resources = resources.pop_all()
@@ -97,6 +94,11 @@ class _Solving:
                 return None
             yield from result_of(self.inbox.news())
             self.queue.extend(self.inbox.take())
+        if self.client_was_borrowed:
+            raise UsageError(
+                "One episode sent a request through another's client. Episodes run side by side, so pass the client "
+                "to your agent, and do not keep it in a global, as set_default_openai_client does."
+            )
         chat, digest = self.queue[0].chat, self.queue[0].digest
         self.times_asked[digest] += 1
         self.turn = ClientTurn(chat, self.sent.restored(chat.messages), derive_seed(digest, self.times_asked[digest]))
@@ -112,13 +114,33 @@ class _Solving:
             settle(pending.reply, reply)
 
     def last_step(self) -> Step:
-        """An error that follows a prompt that was too long counts as running out of context."""
+        """A framework that gives up on a long prompt, or on too many turns, has met the agent's own failure."""
         if self.result.cancelled():
             raise RuntimeError("The function was cancelled by its own code.")
         overflowed = isinstance(self.last_reply, ApiError) and self.last_reply.code == "context_length_exceeded"
         if overflowed and self.result.exception() is not None:
             raise ContextOverflow(str(self.last_reply))
+        error_name = type(self.result.exception()).__name__
+        if error_name in _OUT_OF_TURNS:
+            return Step(done=True, success=False, info={"stopped_by": error_name})
         return _last_step(self.result.result())
+
+    async def _run_async(self, solve: Solve, task: Task, url: str, key: str) -> Any:
+        _RUNNING.set(self)
+        async with new_client(url, key, is_async=True, before_request=self._note_borrower) as client:
+            return await solve(task, client)
+
+    def _run_sync(self, solve: Solve, task: Task, url: str, key: str) -> Any:
+        _RUNNING.set(self)
+        with new_client(url, key, is_async=False, before_request=self._note_borrower) as client:
+            try:
+                return solve(task, client)
+            except SystemExit as error:
+                raise RuntimeError(f"sys.exit({error.code!r}) was called.") from error
+
+    def _note_borrower(self) -> None:
+        if _RUNNING.get(self) is not self:
+            self.client_was_borrowed = True
 
 # %% ../../nbs/serving/10_client_env.ipynb #db28bce1
 class ClientEnv(Env):
@@ -149,6 +171,7 @@ class ClientEnv(Env):
         request = yield from self._solving.next_request()
         if request is None:
             self._solving.last_step()  # this raises if the function did
+            _warn_of_no_request(getattr(self.solve, "__name__", "The function"))
         return request or OwnPrompt(ask=_ask_nothing)
 
     @waits

@@ -33,7 +33,7 @@ def _sampling(chat: Chat, defaults: Sampling) -> Sampling:
     sampling = chat.sampling(defaults)
     if defaults.temperature == 0:
         return replace(sampling, temperature=0)
-    reason = "Every request asked for temperature=0, so the episodes of a group are equal. Leave it out."
+    reason = "Every request asked for temperature=0, and such a reply cannot be trained. Leave temperature out."
     note_activity("Sampling through the client", sampling.temperature > 0, reason)
     return sampling
 
@@ -71,6 +71,9 @@ class ClientTurn:
             for index in range(body.n):
                 seed = derive_seed(conversation.episode.seed, self.identity, index)
                 calls = yield from relay(completing(self.chat, self.messages, seed, sampling), conversation.answer)
+                for call in calls:
+                    if call.logprobs and sampling.temperature == 0 < conversation.sampling.temperature:
+                        call.trainable = False
                 replies.append(calls[-1])
         except ContextOverflow as error:
             turn.info[OVERFLOW] = str(error)

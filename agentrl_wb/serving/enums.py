@@ -49,6 +49,8 @@ def contents_by_choice(response_format: dict[str, Any]) -> dict[str, str]:
         values = contents = _values(root)
     choices = [value if isinstance(value, str) else _as_json(value) for value in values]
     if not 0 < len(choices) <= MOST_CHOICES:
-        reason = f"Its json_schema must be an enum of at most {MOST_CHOICES} values, or an object with one such field."
+        reason = (
+            f"It must be a json_schema with an enum of up to {MOST_CHOICES} values, alone or as an object's only field."
+        )
         raise unsupported("response_format", reason)
     return dict(zip(choices, map(_as_json, contents), strict=True))

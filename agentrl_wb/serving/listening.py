@@ -9,7 +9,7 @@ __all__ = ['LOOPBACK', 'listening', 'new_client']
 import asyncio
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import cache
 from typing import Any
@@ -69,10 +69,14 @@ def _unused_tls() -> ssl.SSLContext:
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-def new_client(url: str, api_key: str, is_async: bool) -> Any:
+def new_client(url: str, api_key: str, is_async: bool, before_request: Callable[[], None] = lambda: None) -> Any:
     import openai
 
+    async def before_async_request(request: object) -> None:
+        before_request()
+
+    hook = before_async_request if is_async else lambda request: before_request()
     client_type: Any = openai.AsyncOpenAI if is_async else openai.OpenAI
     http_type: Any = openai.DefaultAsyncHttpxClient if is_async else openai.DefaultHttpxClient
-    http_client = http_type(verify=_unused_tls(), trust_env=False)
+    http_client = http_type(verify=_unused_tls(), trust_env=False, event_hooks={"request": [hook]})
     return client_type(base_url=url, api_key=api_key, http_client=http_client, max_retries=0, timeout=None)

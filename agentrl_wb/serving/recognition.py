@@ -8,7 +8,7 @@ __all__ = ['digests_of', 'SentReplies']
 # %% ../../nbs/serving/05_recognition.ipynb #4f194b03
 import hashlib
 import json
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -36,9 +36,11 @@ class SentReplies:
 
     def __init__(self) -> None:
         self._texts = OrderedDict[bytes, str]()
+        self._gists = deque[bytes](maxlen=_REMEMBERED)  # of each reply alone
 
     def add(self, asked: Sequence[Message], reply: Message, sampled_text: str) -> None:
         self._texts[digests_of([*asked, reply])[-1]] = sampled_text
+        self._gists.append(_extended(b"", reply))
         if len(self._texts) > _REMEMBERED:
             self._texts.popitem(last=False)
 
@@ -56,6 +58,6 @@ class SentReplies:
         return restored
 
     def news_in(self, messages: Sequence[Message]) -> list[Message]:
-        """The messages after our latest reply among them, or all if there is none."""
-        ours = [index for index, digest in enumerate(digests_of(messages)) if digest in self._texts]
+        """The messages after our latest reply among them, or all if there is none. Those before it may differ."""
+        ours = [index for index, message in enumerate(messages) if _extended(b"", message) in self._gists]
         return list(messages[max(ours, default=-1) + 1 :])

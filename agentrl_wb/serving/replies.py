@@ -47,8 +47,7 @@ def _functions(chat: Chat, calls: Sequence[Call]) -> list[dict[str, str]]:
     if not chat.required_tools:
         return []
     name = calls[0].answer if calls[0].answer in allowed else allowed[0]
-    _, _, written = answer.partition('"arguments":')
-    return [{"name": name, "arguments": (written or answer).strip()}]
+    return [{"name": name, "arguments": answer.split('"arguments":', 1)[-1].strip()}]
 
 
 def reply_message(chat: Chat, calls: Sequence[Call], seed: int) -> Message:

@@ -9,6 +9,7 @@ __all__ = ['Tool', 'tool_name', 'schema_of', 'run_tool']
 import inspect
 import json
 import re
+import sqlite3
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -99,6 +100,11 @@ def run_tool(tool: Tool, call: ToolCall) -> Waiting[tuple[str, bool]]:
     except (ConnectionError, TimeoutError, WorkbenchError):
         raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, sqlite3.ProgrammingError) and "same thread" in str(error):
+            raise UsageError(
+                f"The tool {call.name} runs in another thread than the one that opened its database, as async tools "
+                "and lag=1 do. Open it with sqlite3.connect(..., check_same_thread=False)."
+            ) from error
         evaluated = any(frame.filename == "<string>" for frame in traceback.extract_tb(error.__traceback__))
         if isinstance(error, ImportError | NameError) and not evaluated:  # a bug in the tool itself
             raise

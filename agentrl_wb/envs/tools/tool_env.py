@@ -20,7 +20,7 @@ from ...core.tool_calls import CALL_FORM, ToolCall, find_calls
 from ...core.util.errors import UsageError, check_count
 from ...core.util.waiting import Waiting, awaited, calling, waits
 from .mcp_tools import McpTool
-from .misplaced_state import StateWatch
+from .misplaced_state import Originals, StateWatch
 from .near_misses import attempted_tool
 from .schemas import Tool, run_tool, schema_of, tool_name
 from .users import PERSONA, User, check_user, user_says
@@ -59,6 +59,7 @@ class ToolEnv(Env):
     """
 
     _state: Callable[[Task], Any] | None = None
+    _originals: Originals | None = None
     _user: User | None = None
 
     def __init__(
@@ -106,7 +107,9 @@ class ToolEnv(Env):
         self.task = task
         question = fill(self.prompt, task)
         if self._state is not None:
+            originals = Originals(self._state)
             self._own_state = yield from awaited(self._state(task))
+            self._originals = originals.only_unchanged()
         if self._user is not None:
             self._talk = [{"role": "user", "content": question}]
         return Step(question)
@@ -169,7 +172,7 @@ class ToolEnv(Env):
             return (yield from tool.run(call.arguments))
         if self._state is not None and _takes_state(tool):
             tool = MethodType(tool, self._own_state)
-        watch = StateWatch(tool, self.grade)
+        watch = StateWatch(tool, self.grade, self._originals)
         result = yield from run_tool(tool, call)
         watch.check(call.name)
         return result
