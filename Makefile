@@ -19,7 +19,7 @@ INSTALL = PYTHONWARNINGS=ignore "$(BIN)/python" -m pip install --quiet --constra
 	touch $@
 
 .venv/installed-lab: .venv/installed-base
-	$(INSTALL) ".[lab,embeddings]"
+	$(INSTALL) ".[lab,embeddings,serve]"
 	touch $@
 
 .venv/installed: .venv/installed-lab

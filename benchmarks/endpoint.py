@@ -1,6 +1,6 @@
 """What do the endpoint, waiting and lag cost or gain in time? docs/own-agents.md holds the results.
 
-A figure is the mean of some training steps on courier, after two that warm up. The learning rate is 0, so that both
+A figure is the mean of some training steps on courier, after one that warms up. The learning rate is 0, so that both
 sides of a comparison play the same policy throughout.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 import agentrl_wb as wb
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WARM_UP = 2
+WARM_UP = 1
 
 
 def seconds_per_step(policy: wb.Policy, env: wb.Env, steps: int, **keywords: Any) -> float:
@@ -22,7 +22,7 @@ def seconds_per_step(policy: wb.Policy, env: wb.Env, steps: int, **keywords: Any
     with tempfile.TemporaryDirectory() as folder:
         trainer = wb.Trainer(policy, env, lr=0.0, eval_tasks=0, dir=folder, **keywords)
         ends = {row["step"]: time.perf_counter() for row in trainer.steps(WARM_UP + steps + 1, progress=False)}
-        tokens = wb.Run(folder).metrics["tokens"].iloc[-1] / (WARM_UP + steps + 1)
+        tokens = wb.Run(folder).metrics["tokens"].iloc[WARM_UP + 1 : -1].mean()
     seconds = (ends[WARM_UP + steps] - ends[WARM_UP]) / steps
     print(f"  {seconds:.2f} s and {tokens:.0f} tokens a step", flush=True)
     return seconds
@@ -112,7 +112,7 @@ def seconds_of_sampling(policy: wb.Policy, steps: int) -> float:
 def lag(policy: wb.Policy, steps: int) -> None:
     """An episode of full length waits for as long as the update takes, which is a step less its sampling."""
     sampling = seconds_of_sampling(policy, steps)
-    for epochs in (1, 2, 4):
+    for epochs in (1, 4):
         update = seconds_per_step(policy, wb.envs.Courier(), steps, epochs=epochs) - sampling
         env = Slow({update / wb.envs.Courier.max_turns: 1.0})
         without, with_lag = (seconds_per_step(policy, env, steps, epochs=epochs, lag=lag) for lag in (0, 1))
@@ -125,7 +125,7 @@ def main() -> None:
     measures = {measure.__name__: measure for measure in (endpoint, many_live, long_tail, lag)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=5)
     options = parser.parse_args()
     policy = wb.Policy(MODEL, dtype="float32")
     for name in options.only:

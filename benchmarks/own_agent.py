@@ -36,10 +36,10 @@ def look_up(call: Any) -> str:
     return str(STOCK[item][call.function.name]) if item in ITEMS else "No such item."
 
 
-async def shop_assistant(question: str, client: Any) -> str:
+def shop_assistant(question: str, client: Any) -> str:
     messages: list[Any] = [{"role": "user", "content": question}]
     while True:
-        reply = await client.chat.completions.create(model="gpt-4o-mini", messages=messages, tools=TOOLS)
+        reply = client.chat.completions.create(model="gpt-4o-mini", messages=messages, tools=TOOLS)
         message = reply.choices[0].message
         if not message.tool_calls:
             return message.content
@@ -48,8 +48,8 @@ async def shop_assistant(question: str, client: Any) -> str:
             messages.append({"role": "tool", "tool_call_id": call.id, "content": look_up(call)})
 
 
-async def solve(task: wb.Task, client: Any) -> float:
-    answer = await shop_assistant(task.data["question"], client)
+def solve(task: wb.Task, client: Any) -> float:
+    answer = shop_assistant(task.data["question"], client)
     return float(re.findall(r"\d+", answer) == [str(task.data["answer"])])
 
 
@@ -106,7 +106,7 @@ def measure(policy: wb.Policy, seed: int, steps: int, split: str, folder: Path) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--split", choices=["validation", "test"], default="test")
     options = parser.parse_args()
     policy = wb.Policy(MODEL, dtype="float32")

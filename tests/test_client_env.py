@@ -17,6 +17,7 @@ from pydantic import BaseModel
 
 import agentrl_wb as wb
 
+pytestmark = pytest.mark.program
 SHORT = wb.Sampling(max_new_tokens=6)
 ECHO = wb.Scripted(lambda messages, choices: choices[-1] if choices else messages[-1]["content"])
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}

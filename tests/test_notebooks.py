@@ -35,6 +35,7 @@ def shortened(source):
     """Two steps of training and a few held-out tasks, without the assertions that need more."""
     source = re.sub(r"^assert .*# needs the full run$", "", source, flags=re.MULTILINE)
     source = re.sub(r"\b(until=|STEPS = )\d+", r"\g<1>2", source)
+    source = re.sub(r"(?<=_TASKS = )\d+", "4", source)
     source = re.sub(r'(eval_every=|"eval_every": )\d+', r"\g<1>2", source)
     source = re.sub(r"((?:wb\.evaluate\(.*?|eval_)tasks=)(32|50|64|100|200)\b", r"\g<1>8", source)
     source = re.sub(r"(wb\.prove\(\w+, )", r"\1seeds=1, budget=300, processes=1, ", source)

@@ -13,6 +13,7 @@ import pytest
 
 import agentrl_wb as wb
 
+pytestmark = pytest.mark.program
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in ("add", "mul")]
 TWO_CALLS = '{"name": "add", "arguments": {"a": 1}}\n{"name": "mul", "arguments": {"a": "é"}}'
