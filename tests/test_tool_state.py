@@ -187,9 +187,9 @@ def test_a_near_miss_gets_feedback(reply, is_answer):
 
 
 COUNTER = '''
-from mcp.server import MCPServer
+from mcp.server.fastmcp import FastMCP
 
-server = MCPServer("counter")
+server = FastMCP("counter", log_level="ERROR")
 counts = []
 
 @server.tool()
@@ -239,3 +239,11 @@ def test_tool_calls_in_a_history_reach_the_prompt(policy, content, arguments):
     prompt = policy.codec.decode(reply.prompt_ids)
     assert "271" in prompt and "273" in prompt and (content or "") in prompt
     assert reply.prompt_ids.count(policy.codec.stop_ids[0]) == 4
+
+
+@pytest.mark.program
+def test_an_mcp_server_that_dies_is_not_the_agents_fault(tmp_path):
+    (tmp_path / "dies.py").write_text(COUNTER.replace("counts.append(by)", "import os; os._exit(1)"))
+    env = wb.ToolEnv(wb.envs.mcp_tools([sys.executable, tmp_path / "dies.py"]), grade=lambda answer, task: 1.0)
+    with pytest.raises(wb.RolloutError, match="Connection closed"):
+        wb.rollout(saying(call("count", by=1), "Done."), env, TASKS, 2)

@@ -39,7 +39,9 @@ class _Connection:
         mcp = extra("mcp", "mcp")
         program = mcp.StdioServerParameters(command=command[0], args=command[1:], env=variables)
         try:
-            async with mcp.Client(mcp.stdio_client(program, sys.__stderr__)) as client:  # a notebook's has no file
+            pipes = mcp.stdio_client(program, sys.__stderr__)  # a notebook's stderr has no file
+            async with pipes as streams, mcp.ClientSession(*streams) as client:
+                await client.initialize()
                 self.client.set_result(client)
                 await asyncio.wrap_future(self._stop)
         except Exception as error:
@@ -90,10 +92,10 @@ class McpServer:
         return copy.copy(self) if self.per_episode else self
 
 # %% ../../../nbs/envs/tools/05_mcp_tools.ipynb #00ade019
-def _text_of(result: Any) -> str:
-    parts = [part.text if part.type == "text" else f"[{part.type} content]" for part in result.content]
-    if not parts and result.structured_content is not None:
-        return json.dumps(result.structured_content, ensure_ascii=False)
+def _text_of(result: dict[str, Any]) -> str:
+    parts = [part["text"] if part["type"] == "text" else f"[{part['type']} content]" for part in result["content"]]
+    if not parts and result["structuredContent"] is not None:
+        return json.dumps(result["structuredContent"], ensure_ascii=False)
     return "\n".join(parts)
 
 
@@ -110,15 +112,17 @@ class McpTool:
     def run(self, arguments: dict[str, Any]) -> Waiting[tuple[str, bool]]:
         """What the model is told, and whether the call went well."""
         mcp = extra("mcp", "mcp")
+        protocol_error = getattr(mcp, "MCPError", None) or mcp.McpError
         self._connection = self._connection or self.server.join()
         yield Wait(self._connection.client)
         try:
             result = yield from awaited(self._connection.client.result().call_tool(self.name, arguments))
-        except mcp.MCPError as error:
-            if error.code != mcp.types.INVALID_PARAMS:
+        except protocol_error as refusal:
+            if refusal.error.code != mcp.types.INVALID_PARAMS:
                 raise
-            return f"Error: wrong arguments for {self.name}. {error}", False
-        return (f"Error: {_text_of(result)}", False) if result.is_error else (_text_of(result), True)
+            return f"Error: wrong arguments for {self.name}. {refusal}", False
+        fields = result.model_dump(by_alias=True)
+        return (f"Error: {_text_of(fields)}", False) if fields["isError"] else (_text_of(fields), True)
 
     def close(self) -> Waiting[None]:
         connection, self._connection = self._connection, None
@@ -132,12 +136,14 @@ class McpTool:
 def _listed(connection: _Connection) -> Waiting[list[Any]]:
     yield Wait(connection.client)
     client = connection.client.result()
-    page = yield from awaited(client.list_tools())
-    tools = list(page.tools)
-    while page.next_cursor:
-        page = yield from awaited(client.list_tools(cursor=page.next_cursor))
-        tools += page.tools
-    return tools
+    tools = []
+    place = None
+    while True:
+        page = (yield from awaited(client.list_tools(params=place))).model_dump(by_alias=True)
+        tools += page["tools"]
+        if not page["nextCursor"]:
+            return tools
+        place = extra("mcp.types", "mcp").PaginatedRequestParams(cursor=page["nextCursor"])
 
 
 def mcp_tools(
@@ -159,4 +165,4 @@ def mcp_tools(
         raise WorkbenchError(f"The tools cannot be listed. {error}") from None
     finally:
         blocking(server.leave(connection))
-    return [McpTool(server, tool.name, tool.description or "", tool.input_schema) for tool in tools]
+    return [McpTool(server, tool["name"], tool["description"] or "", tool["inputSchema"]) for tool in tools]
