@@ -104,7 +104,8 @@ def test_only_loopback_is_contacted_and_nothing_is_installed(envs):
     (episode,) = wb.rollout(wb.Scripted(add), envs["sums"], 1, 1).episodes
     metrics = episode.turns[-1].info["metrics"]
     assert metrics.pop("keys_in_variables") == 0
-    assert set(metrics) - {"git", "uname"} == {"127.0.0.1"}  # those two tell it its own version, and the machine's
+    lookups = {"git", "uname", "/sbin/ldconfig"}  # of its own version, the machine's, and a library that trio loads
+    assert set(metrics) - lookups == {"127.0.0.1"}
 
 
 @SHARING
