@@ -74,6 +74,7 @@ PACKAGES = [
     "textarena",
     "miniwob",
     "openenv",
+    "reasoning_gym",
 ]
 
 
@@ -172,7 +173,8 @@ def test_the_expert_wins(name, options, tasks, make):
 
 @pytest.mark.parametrize("name", [*DATA, *PACKAGES, "bargaining"])
 def test_the_real_model_takes_a_step(name, make, tmp_path):
-    env, policy = make(name, max_turns=2), wb.Policy(SMOL)
+    env = make(name) if name == "reasoning_gym" else make(name, max_turns=2)  # a puzzle has one turn
+    policy = wb.Policy(SMOL)
     varied = wb.group_reward(lambda group: [0, 1], name="varied")  # so that there is a gradient whatever is earned
     options = {"tasks": env.tasks("test")[:1], "tasks_per_step": 1, "group_size": 2, "eval_tasks": 0, "dir": tmp_path}
     trainer = wb.Trainer(policy, env, rewards=[varied], sampling=wb.Sampling(max_new_tokens=8), **options)
