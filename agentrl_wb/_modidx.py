@@ -1470,6 +1470,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'agentrl_wb/core/util/terminal.py')},
             'agentrl_wb.core.util.waiting': { 'agentrl_wb.core.util.waiting.Wait': ( 'core/util/waiting.html#wait',
                                                                                      'agentrl_wb/core/util/waiting.py'),
+                                              'agentrl_wb.core.util.waiting.Wait.ends_in_time': ( 'core/util/waiting.html#wait.ends_in_time',
+                                                                                                  'agentrl_wb/core/util/waiting.py'),
                                               'agentrl_wb.core.util.waiting.Wait.seconds_left': ( 'core/util/waiting.html#wait.seconds_left',
                                                                                                   'agentrl_wb/core/util/waiting.py'),
                                               'agentrl_wb.core.util.waiting.awaited': ( 'core/util/waiting.html#awaited',

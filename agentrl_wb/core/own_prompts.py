@@ -21,6 +21,8 @@ class OwnPrompt(Step):
 
 
 class Answered(str):
+    """An action that carries its `turn`, whose calls the environment needs for its reply."""
+
     turn: Turn
 
 

@@ -10,7 +10,6 @@ import copy
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from concurrent import futures
 from contextlib import closing
 from itertools import cycle, islice
 from typing import Any
@@ -53,7 +52,7 @@ def _check_first_request(runner: EpisodeRunner, check: Callable[[Request], objec
     with closing(runner.play()) as playing:
         try:
             request = next(playing, None)
-            while isinstance(request, Wait) and futures.wait([request.future], request.seconds_left()).done:
+            while isinstance(request, Wait) and request.ends_in_time():
                 request = next(playing, None)
             if isinstance(request, Request) and request.ask.model is None:
                 check(request)

@@ -9,7 +9,6 @@ __all__ = ['Playing', 'recording_trouble', 'EpisodeRunner']
 import time
 import traceback
 from collections.abc import Generator, Iterator
-from concurrent import futures
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -188,7 +187,7 @@ def _in_lockstep(steps: Waiting[Any]) -> Generator[None, Any, Any]:
         wait, result = _next_wait(steps)
         while wait is not None:
             yield None
-            if futures.wait([wait.future], wait.seconds_left()).not_done:
+            if not wait.ends_in_time():
                 steps.throw(Timeout())
             wait, result = _next_wait(steps)
         return result

@@ -66,13 +66,14 @@ class ClientTurn:
         body, turn = self.chat.body, conversation.turn
         turn.info |= body.model_dump(include={"user", "metadata"}, exclude_defaults=True)
         sampling = _sampling(self.chat, conversation.sampling)
+        client_forces_greedy = sampling.temperature == 0 and conversation.sampling.temperature > 0
         replies = []
         try:
             for index in range(body.n):
                 seed = derive_seed(conversation.episode.seed, self.identity, index)
                 calls = yield from relay(completing(self.chat, self.messages, seed, sampling), conversation.answer)
                 for call in calls:
-                    if call.logprobs and sampling.temperature == 0 < conversation.sampling.temperature:
+                    if call.logprobs and client_forces_greedy:
                         call.trainable = False
                 replies.append(calls[-1])
         except ContextOverflow as error:

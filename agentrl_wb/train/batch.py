@@ -42,8 +42,8 @@ def comparable(rollouts: Rollouts) -> Rollouts:
 class Batch:
     """Every group that one step played, in `scored`, with the rank that played each in `owners`.
 
-    It starts empty, and grows by `add`. It follows so many `updates`, of which its sampler lacked the last `lag`.
-    `tokens` were sampled while its episodes were played.
+    It starts empty, and grows by `add`. `updates` were made before it, and the weights that sample it are `lag`
+    updates behind. `tokens` were sampled while its episodes were played.
     """
 
     updates: int

@@ -166,9 +166,9 @@ def accumulate(
 ) -> Tally:
     """Add the gradient of this rank's `share` of the batch's loss, times `scale`, to the parameters."""
     fresh_calls = _fresh_calls(rollouts)
-    served_version = policy.version if policy.engine.samples_elsewhere else None
+    version_to_correct = policy.version if policy.engine.samples_elsewhere else None
     if share.is_lagged and fresh_calls:
-        served_version = fresh_calls[0].version
+        version_to_correct = fresh_calls[0].version
         fresh_calls = []  # their gap is the lag's, and no fault of the sampler
     tally = Tally(_samples_hash(plans))
     with mode(policy.model, training=True):
@@ -178,8 +178,8 @@ def accumulate(
                 if selection := _select(plan, scores, rows_by_call, reference):
                     term = plan.term
                     tokens, shares = selection
-                    if served_version and term.needs_logprobs:
-                        tokens, importance = corrected(tokens, served_version, term.by_call)
+                    if version_to_correct and term.needs_logprobs:
+                        tokens, importance = corrected(tokens, version_to_correct, term.by_call)
                         shares = shares * importance
                     loss = _term_loss(term, tokens, shares)
                     total = total + value_at(term.weight, step, f"The weight of {term.name}") * loss

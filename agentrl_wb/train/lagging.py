@@ -63,8 +63,10 @@ class LaggingWeights:
 def _check_can_lag(parts: Parts, policy: Policy, ranks: Ranks) -> None:
     spec = parts.spec
     stateful = [part for part in (spec.env, spec.agent, *within_layers(spec.agent)) if is_stateful(part)]
-    for part in (*stateful, *parts.stores.values()):
-        raise UsageError(f"With lag=1, {type(part).__name__} would change while a step reads or saves it. Use lag=0.")
+    changing = [*stateful, *parts.stores.values()]
+    if changing:
+        name = type(changing[0]).__name__
+        raise UsageError(f"With lag=1, {name} would change while a step reads or saves it. Use lag=0.")
     if ranks.size > 1:
         raise UsageError("lag=1 needs a single training process.")
     if policy.engine.samples_elsewhere:
@@ -140,8 +142,7 @@ class LaggingCollector(Collector):
 
     def _start(self, step: int) -> futures.Future[_Played]:
         seed = derive_seed(self.config.seed, "global", step)
-        its_step: dict[str, Any] = {"step": step - 1, "seed": seed, "metrics": None}
-        with within(**its_step):
+        with within(step=step - 1, seed=seed, metrics=None):
             plan = self._plan(step - 1, self.config.seed)
             context = vars(current()) | {"policy": self.weights.sampler.main, "roles": self.weights.sampler.roles}
         return Context().run(in_thread, self._play, plan, derive_seed(self.config.seed, "step", step - 1), context)

@@ -31,6 +31,10 @@ class Wait(NamedTuple):
     def seconds_left(self) -> float | None:
         return None if self.deadline == math.inf else max(self.deadline - time.monotonic(), 0.0)
 
+    def ends_in_time(self) -> bool:
+        """Block until `future` is done or the deadline passes, and say whether it is done."""
+        return bool(futures.wait([self.future], self.seconds_left()).done)
+
 
 Waiting: TypeAlias = Generator[Wait, Any, _T]
 
@@ -58,7 +62,7 @@ def blocking(steps: Generator[Any, Any, _T]) -> _T:
         try:
             wait = next(steps)
             while True:
-                is_late = wait is not None and futures.wait([wait.future], wait.seconds_left()).not_done
+                is_late = wait is not None and not wait.ends_in_time()
                 wait = steps.throw(Timeout()) if is_late else next(steps)
         except StopIteration as end:
             return end.value

@@ -10,6 +10,7 @@ import copy
 import math
 import random
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -163,19 +164,16 @@ def add_tokens(drafts: Sequence[Draft], hidden: Tensor, head: Head) -> None:
 
 
 def _add_tokens_steadily(drafts: Sequence[Draft], hidden: Tensor, head: Head, plain: NoCache) -> None:
-    def add_to(rows: list[int]) -> None:
-        some = [drafts[row] for row in rows]
+    def state_alone(same_kind: list[Draft], index: int) -> Tensor:
+        return plain.last_states([same_kind[index].prompt.ids + same_kind[index].ids])
 
-        def alone(index: int) -> Tensor:
-            return plain.last_states([some[index].prompt.ids + some[index].ids])
-
-        for draft, draw in zip(some, sample_steadily(head, hidden[rows], *_draw_settings(some), alone), strict=True):
+    free_rows = [row for row, draft in enumerate(drafts) if not draft.trie]
+    constrained_rows = [row for row, draft in enumerate(drafts) if draft.trie]
+    for rows in filter(None, (free_rows, constrained_rows)):
+        same_kind = [drafts[row] for row in rows]
+        draws = sample_steadily(head, hidden[rows], *_draw_settings(same_kind), partial(state_alone, same_kind))
+        for draft, draw in zip(same_kind, draws, strict=True):
             draft.add(*draw)
-
-    free = [row for row, draft in enumerate(drafts) if not draft.trie]
-    constrained = [row for row, draft in enumerate(drafts) if draft.trie]
-    for rows in filter(None, (free, constrained)):
-        add_to(rows)
 
 
 def generate_batch(drafts: Sequence[Draft], cache: NoCache, head: Head) -> None:

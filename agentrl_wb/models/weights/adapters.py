@@ -96,7 +96,7 @@ def weights_in(data: bytes) -> dict[str, torch.Tensor]:
     """The weights in the bytes of a safetensors file."""
     try:
         weights = safetensors.torch.load(data)
-    except safetensors.SafetensorError as error:
+    except SafetensorError as error:
         raise UsageError(f"The adapter is no safetensors file: {error}") from None
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise UsageError("The adapter has weights that are not finite.")
