@@ -41,6 +41,22 @@ def test_checks_and_true_credit_work_on_it():
     )
 
 
+def test_the_check_of_a_rewinding_agent_closes_its_fork(policy, tmp_path):
+    closed = []
+
+    class Closing(AsyncLake):
+        async def close(self):
+            closed.append(self)
+
+    def closes_with(agent, name):
+        closed.clear()
+        wb.Trainer(policy, Closing(), agent=agent, dir=tmp_path / name)
+        return len(closed)
+
+    rewinding = wb.agents.Rewind(lambda action, step: None)
+    assert closes_with(rewinding, "rewinding") == closes_with(None, "plain") + 2  # its copy, and the fork of that
+
+
 @pytest.mark.parametrize("wrap", [lambda env: env, lambda env: wb.envs.Mixture({"only": env})])
 def test_an_episode_goes_on_while_another_waits(wrap):
     """The first episode's tool returns only after the second episode's third call, which lockstep never reaches."""

@@ -21,7 +21,7 @@ from ..core.records import Step
 from ..core.sampler import Ask, Sampler, Trial
 from ..core.text import text_of
 from ..core.util.errors import UsageError
-from ..core.util.waiting import closed_after, finished
+from ..core.util.waiting import close_now, closed_after, finished
 
 NO_CRITIC = "no critic"
 Critic: TypeAlias = Sampler | Callable[[str, Step], str | None] | None
@@ -50,7 +50,7 @@ class Rewind(Layer):
         with closed_after(clone(setup.env)) as env, within(evaluating=True):
             finished(env.reset(setup.tasks[0]))
             try:
-                env.fork().close()
+                close_now(env.fork())
             except (UsageError, NotImplementedError) as error:
                 raise UsageError(f"{problem}, which cannot fork. Give it a fork() method. ({error})") from error
 
