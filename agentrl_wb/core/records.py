@@ -13,7 +13,7 @@ from .html import episodes_html
 from .text import Message, Observation, printable_repr
 
 # %% auto #0
-__all__ = ['Status', 'Task', 'Step', 'Call', 'Turn', 'Episode', 'Group']
+__all__ = ['LOGGED', 'Status', 'Task', 'Step', 'Call', 'Turn', 'Episode', 'Group']
 
 # %% ../../nbs/core/00_records.ipynb #703f57f8
 @printable_repr
@@ -50,6 +50,9 @@ class Step:
     info: dict[str, Any] = field(default_factory=dict)
 
 # %% ../../nbs/core/00_records.ipynb #f2c919b2
+LOGGED = "log"  # the `model` of a call that comes from another tool's log
+
+
 @dataclass
 class Call:
     """One model call. Experts, scripts and imported logs have no ids.
@@ -57,6 +60,7 @@ class Call:
     `text` is the whole reply, and `answer` is what remains without the `reasoning`. `logprobs` and `entropies`
     describe the distribution that was sampled: after `temperature` (1 is used for greedy calls) and renormalised over
     `choices`. `finish_reason` is "stop", "stop_string" or "length". `pieces` holds the text of each token.
+    A logged reply has its `tool_calls` in OpenAI's form, and its text ends with a line of JSON for each.
     """
 
     id: str = ""
@@ -78,6 +82,7 @@ class Call:
     trainable: bool = True
     rewards: dict[str, float] = field(default_factory=dict)
     pieces: list[str] = field(default_factory=list, repr=False)
+    tool_calls: list[dict[str, Any]] | None = field(default=None, repr=False)
 
 # %% ../../nbs/core/00_records.ipynb #3e857d5c
 @printable_repr

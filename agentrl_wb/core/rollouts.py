@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, overload
 from .advantages import Estimator, estimate
 from .copies import filter_groups, visible_group
 from .from_dict import groups_from_dict
-from .from_messages import groups_from_messages
 from .html import episodes_html
+from .logs.reading import RewardColumns, groups_from_log
 from .records import Episode, Group
 from .scoring import Reward
 from .shaping import score_groups
@@ -107,15 +107,17 @@ class Rollouts(Sequence[Group]):
         rows: Any,
         *,
         messages: str = "messages",
-        reward: str = "reward",
+        reward: RewardColumns = "reward",
         group_by: str | None = None,
         success: str | None = None,
+        split: str | None = None,
     ) -> Rollouts:
-        """From chat logs: dicts, a DataFrame or any file that `wb.load_tasks` reads, with one episode in each row.
+        """From another tool's log: a file or a folder, dicts, a DataFrame or a Hugging Face data set and its `split`.
 
-        The keywords name columns. Without `group_by`, rows with the same first prompt form a group.
+        The layout is recognised, and one line says what was read. The other keywords name columns in place of those
+        that it finds. `reward` may also be several columns with their weights, or None for demonstrations.
         """
-        return cls(groups_from_messages(rows, messages, reward, group_by, success)).score()
+        return cls(groups_from_log(rows, messages, reward, group_by, success, split))
 
     def __repr__(self) -> str:
         episodes = self.episodes

@@ -24,7 +24,7 @@ from .util.interrupts import interruptible
 from .util.plain import ALWAYS_PLAIN, from_plain, to_plain
 
 _FORMAT = "agentrl_wb.rollouts"
-_VERSION = 1
+_VERSION = 2
 
 # %% ../../nbs/core/04_storage.ipynb #ad99d9ac
 _PROMPT_FIELDS = ("messages", "prompt_ids")
@@ -54,7 +54,10 @@ def dump_group(group: Group) -> str:
 
     def dump_call(call: Call) -> dict[str, Any]:
         prompt = {name: writer.shorten(getattr(call, name)) for name, writer in writers.items()}
-        return _plain_fields(call, **prompt)
+        data = _plain_fields(call, **prompt)
+        if call.tool_calls is None:
+            del data["tool_calls"]
+        return data
 
     def dump_turn(turn: Turn) -> dict[str, Any]:
         return _plain_fields(turn, calls=[dump_call(call) for call in turn.calls])
@@ -91,7 +94,9 @@ def parse_group(line: bytes | str) -> Group:
 @collection_paused()
 def save_groups(groups: Sequence[Group], path: PathLike) -> None:
     """Write a rollouts file, atomically."""
-    header = json.dumps({"format": _FORMAT, "version": _VERSION, "groups": len(groups)})
+    calls = (call for group in groups for episode in group.episodes for call in episode.calls)
+    version = 1 if all(call.tool_calls is None for call in calls) else _VERSION
+    header = json.dumps({"format": _FORMAT, "version": version, "groups": len(groups)})
     lines = [header, *map(dump_group, groups)]
     write_text(path, "".join(f"{line}\n" for line in lines))
 

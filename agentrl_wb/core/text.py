@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Message', 'Observation', 'text_of', 'observation_text', 'ShownEpisode', 'outcome', 'episode_text', 'printable_repr',
-           'sentences_of']
+           'sentences_of', 'split_reasoning']
 
 # %% ../../nbs/core/01_text.ipynb #0221ecaa
 import re
@@ -98,3 +98,9 @@ def sentences_of(text: str) -> list[str]:
     """The distinct sentences of `text`, in order. The end of a line ends a sentence too."""
     parts = _SENTENCE_END.split(text)
     return list(dict.fromkeys(part.strip() for part in parts if part.strip()))
+
+# %% ../../nbs/core/01_text.ipynb #bb3af3bd
+def split_reasoning(text: str) -> tuple[str, str]:
+    """What a leading `<think>` block holds, and the rest."""
+    parts = re.fullmatch(r"\s*<think>(.*?)</think>(.*)", text, flags=re.DOTALL)
+    return (parts[1].strip(), parts[2].strip()) if parts else ("", text)

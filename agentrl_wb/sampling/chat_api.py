@@ -14,9 +14,9 @@ from typing import Any
 
 from ..core.call_messages import with_calls_as_text
 from ..core.endpoint import Body
-from ..core.from_messages import split_reasoning
 from ..core.records import Call, Message
 from ..core.sampler import Request, ToolAsk
+from ..core.text import split_reasoning
 from ..core.tool_calls import unmarked
 
 # %% ../../nbs/sampling/09_chat_api.ipynb #9341d4b8

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..core.from_messages import split_reasoning
 from ..core.records import Call, Message
 from ..core.sampler import Listing, Request, Sampler
+from ..core.text import split_reasoning
 from ..core.util.errors import UsageError
 from ..core.util.watchdog import Timeout
 

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core.readers.json_files import Row
-from ..core.readers.rows import file_rows
+from ..core.readers.rows import chosen_split, file_rows
 from ..core.records import Task
-from ..core.util.errors import FormatError, UsageError, check_count, check_name, check_range, extra, log
+from ..core.util.errors import FormatError, UsageError, check_count, check_range, log
 from ..core.util.garbage import collecting_rarely
 from ..core.util.seeds import derive_seed
 from .answer_keys import KeysOf, SplitBy, answer_groups, keys_by
@@ -102,23 +102,6 @@ class TaskSet(list[Task]):
         return f"{len(self)} tasks, such as {self[0]!r:.300}"
 
 # %% ../../nbs/tasks/00_loading.ipynb #425e24e2
-def _chosen_split(source: Any, split: str | None, name: str) -> Any:
-    """The part called `split` of a Hugging Face data set. Any other source is returned as it is."""
-    if name.startswith("hf://"):
-        name_and_config = name.removeprefix("hf://").split(":", 1)
-        source = extra("datasets", "data").load_dataset(*name_and_config)
-    has_splits = isinstance(source, Mapping) and hasattr(source, "column_names")
-    if has_splits:
-        split = split or "train"
-        check_name("split", split, source)
-        return source[split]
-    if split is not None:
-        raise UsageError(
-            f"split= is for a Hugging Face data set with splits. {name} has none; use .split() on the result."
-        )
-    return source
-
-
 def _rows_in_memory(source: Any) -> Iterator[Row]:
     if not isinstance(source, Iterable) or isinstance(source, Mapping | bytes):
         raise UsageError(f"Tasks come from a path, a list of dicts, a DataFrame or a data set; got {source!r:.80}.")
@@ -133,7 +116,7 @@ def source_rows(
 ) -> Iterator[Row]:
     """Each row of whatever `load_tasks` takes, as a dict, with its location."""
     name = str(source) if isinstance(source, str | os.PathLike) else "The source"
-    source = _chosen_split(source, split, name)
+    source = chosen_split(source, split)
     if isinstance(source, str | os.PathLike):
         rows = file_rows(Path(source).expanduser(), encoding, delimiter)
     else:

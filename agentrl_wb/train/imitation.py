@@ -7,13 +7,15 @@ __all__ = ['imitate', 'fit_to_episodes']
 
 # %% ../../nbs/train/19_imitation.ipynb #1f274f46
 import math
+import os
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from ..core.advantages import Estimator
 from ..core.records import Call, Episode, Group
 from ..core.rollouts import Rollouts
-from ..core.util.errors import UsageError, check_count
+from ..core.util.errors import UsageError, check_count, log
 from ..core.util.files import PathLike
 from ..core.util.schedules import Coefficient
 from ..credit.hooks import bind_estimator
@@ -57,9 +59,24 @@ def _numbers_for_step(step: int, episodes: int, batch_size: int, seed: int) -> l
     return shuffled(episodes, seed, epoch * episodes + first, min(batch_size, episodes - first))
 
 # %% ../../nbs/train/19_imitation.ipynb #4c3b8819
+def _from_log(source: Any) -> Rollouts:
+    is_records = isinstance(source, list) and any(isinstance(item, Episode | Group) for item in source[:1])
+    if is_records or not isinstance(source, Iterable | os.PathLike):
+        raise UsageError(
+            f"imitate takes a wb.Rollouts, such as wb.rollout(wb.Expert(), env), or a log; got {source!r:.80}."
+        )
+    rollouts = Rollouts.from_messages(source)
+    if len({episode.reward for episode in rollouts.episodes if episode.valid}) > 1:
+        log.warning(
+            "These episodes differ in reward, and all are imitated. To choose, pass "
+            "wb.Rollouts.from_messages(...).filter(lambda episode: episode.reward >= 1)."
+        )
+    return rollouts
+
+
 def imitate(
     policy: Policy,
-    rollouts: Rollouts,
+    rollouts: Any,
     *,
     epochs: int = 1,
     batch_size: int = 8,
@@ -71,12 +88,13 @@ def imitate(
 ) -> Run:
     """Train a copy of `policy` to write what `rollouts` show, `batch_size` episodes at a time.
 
-    Every valid episode is imitated, successful or not; choose with `rollouts.filter`.
+    `rollouts` may also be any log that `Rollouts.from_messages` reads. Every valid episode is imitated, successful or
+    not; choose with `rollouts.filter`.
     """
     check_count("epochs", epochs)
     check_count("batch_size", batch_size)
     if not isinstance(rollouts, Rollouts):
-        raise UsageError(f"imitate takes a wb.Rollouts, such as wb.rollout(wb.Expert(), env); got {rollouts!r:.80}.")
+        rollouts = _from_log(rollouts)
     given = {"policy": policy, "batch_size": batch_size, "seed": seed, "lr": lr, "losses": [Likelihood()]}
     return fit_to_episodes(rollouts, given, None, epochs, dir, if_exists, progress)
 
