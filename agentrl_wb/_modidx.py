@@ -1161,6 +1161,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'agentrl_wb/core/logs/reading.py')},
             'agentrl_wb.core.logs.summary': { 'agentrl_wb.core.logs.summary.Summary': ( 'core/logs/summary.html#summary',
                                                                                         'agentrl_wb/core/logs/summary.py'),
+                                              'agentrl_wb.core.logs.summary.Summary.add_reward': ( 'core/logs/summary.html#summary.add_reward',
+                                                                                                   'agentrl_wb/core/logs/summary.py'),
                                               'agentrl_wb.core.logs.summary.Summary.leave_out': ( 'core/logs/summary.html#summary.leave_out',
                                                                                                   'agentrl_wb/core/logs/summary.py'),
                                               'agentrl_wb.core.logs.summary.Summary.line': ( 'core/logs/summary.html#summary.line',

@@ -133,7 +133,7 @@ def _add_system(trial: LoggedTrial) -> None:
     system = listed(first_value(trial.row, "system", "system_prompt", "instructions"))
     if isinstance(system, str) and re.match(r"""\[\s*\{\s*["'](type|text)["']""", system):  # blocks in a text cell
         system = cell_value(system, trial.location)
-    opening = [*trial.context, *trial.items[:1], {}][0]
+    opening = [*trial.context, *trial.items[:1], None][0]
     if system and role_of(item_fields(opening)) != "system":
         trial.context.insert(0, {"role": "system", "content": system})
 

@@ -129,7 +129,7 @@ class _Reading:
     def _read_columns(self, trial: LoggedTrial, episode: Episode) -> None:
         weights = self._reward_weights(trial)
         if weights:
-            self.summary.reward_columns.update(weights)
+            self.summary.add_reward(weights)
             for turn, reward in zip(episode.turns, turn_rewards(trial, weights, len(episode.turns)), strict=True):
                 turn.env_reward = reward
         else:
@@ -196,7 +196,7 @@ class _Reading:
         return None if is_missing(task) else task
 
     def finish(self) -> list[Group]:
-        if self.summary.reward_columns:  # then a row without a reward is no demonstration
+        if self.summary.rewards:  # then a row without a reward is no demonstration
             for episode, location in self.without_reward:
                 episode.turns[-1].env_reward = None
                 self.summary.leave_out("with no number as reward", location)

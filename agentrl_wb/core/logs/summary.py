@@ -6,7 +6,7 @@
 __all__ = ['Summary']
 
 # %% ../../../nbs/core/logs/08_summary.ipynb #958e1424
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..records import Group
@@ -16,7 +16,7 @@ _MOST_NAMES = 12
 
 
 def _listing(names: Collection[str]) -> str:
-    shown = [name[:60] for name in sorted(names)[:_MOST_NAMES]]
+    shown = [name[:200] for name in sorted(names)[:_MOST_NAMES]]
     if len(names) > len(shown):
         shown.append(f"{len(names) - len(shown)} more")
     return ", ".join(shown)
@@ -31,11 +31,15 @@ class Summary:
     """`left_out` and `remarks` hold the locations of the rows that each phrase is about."""
 
     layouts: set[str] = field(default_factory=set)
-    reward_columns: set[str] = field(default_factory=set)
+    rewards: set[str] = field(default_factory=set)
     kept_columns: set[str] = field(default_factory=set)
     unread: set[str] = field(default_factory=set)
     left_out: dict[str, list[str]] = field(default_factory=dict)
     remarks: dict[str, list[str]] = field(default_factory=dict)
+
+    def add_reward(self, weights: Mapping[str, float]) -> None:
+        terms = [name if weight == 1 else f"{weight:g} * {name}" for name, weight in weights.items()]
+        self.rewards.add(" + ".join(terms))
 
     def leave_out(self, reason: str, location: str) -> None:
         self.left_out.setdefault(reason, []).append(location)
@@ -52,10 +56,7 @@ class Summary:
         counts = f"{_counted(len(episodes), 'episode')} with {_counted(turns, 'turn')}"
         valid_groups = sum(any(episode.valid for episode in group.episodes) for group in groups)
         sentences = [f"Read {counts} in {_counted(valid_groups, 'group')}, as {_listing(self.layouts)}"]
-        if len(self.reward_columns) > 1:
-            sentences.append(f"Reward: the sum of {_listing(self.reward_columns)}")
-        else:
-            sentences.append(f"Reward: {_listing(self.reward_columns) or 'none, so 0'}")
+        sentences.append(f"Reward: {_listing(self.rewards) or 'none, so 0'}")
         sentences.append(f"Left out: {self.what_is_left_out()}")
         if self.remarks:
             sentences.append(f"Note: {_by_phrase(self.remarks)}")
