@@ -1141,6 +1141,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                     'agentrl_wb/core/logs/reading.py'),
                                               'agentrl_wb.core.logs.reading._Reading._reward_weights': ( 'core/logs/reading.html#_reading._reward_weights',
                                                                                                          'agentrl_wb/core/logs/reading.py'),
+                                              'agentrl_wb.core.logs.reading._Reading._tools': ( 'core/logs/reading.html#_reading._tools',
+                                                                                                'agentrl_wb/core/logs/reading.py'),
                                               'agentrl_wb.core.logs.reading._Reading.add': ( 'core/logs/reading.html#_reading.add',
                                                                                              'agentrl_wb/core/logs/reading.py'),
                                               'agentrl_wb.core.logs.reading._Reading.finish': ( 'core/logs/reading.html#_reading.finish',

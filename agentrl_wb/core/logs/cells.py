@@ -56,7 +56,7 @@ def is_missing(cell: Any) -> bool:
 # %% ../../../nbs/core/logs/00_cells.ipynb #54cef589
 def as_fields(value: Any) -> Mapping[str, Any] | None:
     """The dict that `value` is or spells, or None."""
-    if isinstance(value, Mapping):
+    if type(value) is dict or isinstance(value, Mapping):  # the first test is much quicker
         return value
     if hasattr(value, "model_dump"):
         return value.model_dump()
@@ -70,7 +70,7 @@ def as_fields(value: Any) -> Mapping[str, Any] | None:
 def first_value(fields: Mapping[str, Any], *names: str) -> Any:
     """The value under the first of `names` that has one, or None."""
     for name in names:
-        if not is_missing(fields.get(name)):
+        if name in fields and not is_missing(fields[name]):
             return fields[name]
     return None
 
@@ -101,6 +101,8 @@ def nested_value(value: Any, *names: str) -> Any:
 # %% ../../../nbs/core/logs/00_cells.ipynb #1b266a63
 def plain_data(value: Any, drop_nulls: bool = False, whole_floats: bool = False) -> Any:
     """A copy made of dicts and lists. With `whole_floats`, 3.0 becomes 3."""
+    if isinstance(value, str):
+        return value
     value = listed(value)
     if isinstance(value, Mapping):
         kept = [(key, item) for key, item in value.items() if not (drop_nulls and is_missing(item))]

@@ -14,7 +14,6 @@ from typing import Any
 from ..call_messages import logged_text
 from .cells import cell_value, named_cell
 from .chats import Chat
-from .tools import tool_schemas
 from .trials import LoggedTrial
 from ..records import LOGGED, Call, Message, Observation, Turn
 from ..scoring import as_score, listed, one_each
@@ -51,9 +50,8 @@ def read_chat(trial: LoggedTrial) -> Chat:
     return chat
 
 
-def turns_of(chat: Chat) -> list[Turn]:
+def turns_of(chat: Chat, tools: list[dict[str, Any]] | None) -> list[Turn]:
     messages = chat.messages
-    tools = tool_schemas(chat.trial)
     places = [place for place, reply in chat.replies.items() if reply.is_turn]
     edges = [-1, *places, len(messages)]
     observations = [_observation(messages[start + 1 : end]) for start, end in pairwise(edges)]

@@ -21,6 +21,7 @@ from .columns import CHAT_COLUMNS, REPLY_COLUMNS
 from .episodes import read_chat, turn_rewards, turns_of
 from .layouts import trials_in
 from .summary import Summary
+from .tools import tool_schemas
 from .trials import LoggedTrial, Unreadable
 from ..readers.json_files import Row
 from ..readers.rows import chosen_split, file_rows
@@ -96,6 +97,8 @@ class _Reading:
     groups: dict[str, Group] = field(default_factory=dict)
     without_reward: list[tuple[Episode, str]] = field(default_factory=list)
 
+    known_tools: dict[str, Any] = field(default_factory=dict)
+
     def add(self, trial: LoggedTrial) -> None:
         episode = Episode(Task(), success=trial.success)
         prompt = None
@@ -119,12 +122,17 @@ class _Reading:
         except Unreadable as what:
             trial.unreadable(what)
             return None
-        episode.turns = turns_of(chat)
+        episode.turns = turns_of(chat, self._tools(trial))
         if not episode.turns and trial.error is None:
             if trial.items and trial.chat_column != "nodes" and trial.task is None:
                 raise UsageError(f"{trial.location}, has no assistant message, so there is no turn in it.")
             trial.crashed("it has no reply")
         return _first_prompt(chat)
+
+    def _tools(self, trial: LoggedTrial) -> Any:
+        """The trial's schemas. Episodes with the same tools share them, which saves much memory."""
+        tools = tool_schemas(trial)
+        return self.known_tools.setdefault(repr(tools), tools)
 
     def _read_columns(self, trial: LoggedTrial, episode: Episode) -> None:
         weights = self._reward_weights(trial)
