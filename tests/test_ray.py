@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -13,6 +14,9 @@ from experiment import Novelty
 from helpers import Guess, defined, perturbed, without_time
 
 import agentrl_wb as wb
+from agentrl_wb.experiments import node_dtypes
+from agentrl_wb.experiments.uploads import reduce_for_ray
+from agentrl_wb.sampling.workers.packing import pack
 
 pytestmark = pytest.mark.program
 
@@ -24,7 +28,7 @@ def cluster():
     ray = pytest.importorskip("ray")
     from ray.cluster_utils import Cluster
 
-    nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    nodes = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "num_gpus": 1, "include_dashboard": False})
     nodes.add_node(num_cpus=1)
     assert nodes.address.startswith("127.0.0.1:")
     yield nodes
@@ -134,6 +138,39 @@ def test_a_failing_run_stops_the_study_with_its_cause(cluster, policy, tmp_path)
     lock = threading.Lock()
     with pytest.raises(wb.UsageError, match="cannot be sent to Ray"):
         compare(lambda episode: lock.locked())
+
+
+def test_a_gpu_node_decides_a_dtype_that_was_left_open(cluster, policy, tmp_path, monkeypatch):
+    """The cluster's GPU exists only in Ray's accounts, so the node is told what to answer."""
+    monkeypatch.setattr(node_dtypes, "auto_dtype", lambda config: "float16")
+    on_gpus = wb.Ray(cluster.address, gpus=1)
+    left_open = wb.Policy(policy.name, device="cpu")
+    own_dtype = left_open.dtype
+
+    def recorded_dtype(folder, until, executor):
+        arms = {"a": {"credit": wb.credit.ATOD(left_open)}}
+        options = {"seeds": [0], "until": until, "dir": tmp_path / folder, "executor": executor, **SMALL}
+        (run,) = wb.compare(left_open, Guess(), arms, **options).runs.values()
+        assert run.step == until and left_open.dtype == own_dtype
+        return run.policy().dtype
+
+    assert recorded_dtype("new", 1, on_gpus) == recorded_dtype("new", 2, on_gpus) == "float16"
+    assert recorded_dtype("begun", 1, "local") == recorded_dtype("begun", 2, on_gpus) == own_dtype
+
+
+def test_a_node_begins_to_load_its_policy_before_peft_or_transformers_is_imported(policy):
+    script = """
+import pickle, sys
+from agentrl_wb.experiments import uploads
+
+def planning(wanted):
+    sys.exit(str(sorted({"peft", "transformers"} & set(sys.modules))))
+
+sys.modules[uploads.Policy.__module__].make_plan = planning
+pickle.loads(sys.stdin.buffer.read())
+"""
+    packed = pack({"policy": perturbed(policy)}, "The experiment", partial(reduce_for_ray, device="cpu"))
+    assert subprocess.run([sys.executable, "-c", script], input=packed, capture_output=True).stderr.endswith(b"[]\n")
 
 
 class Risky(Guess):

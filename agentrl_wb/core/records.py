@@ -6,14 +6,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeAlias
 
 from .html import episodes_html
 from .text import Message, Observation, printable_repr
 
 # %% auto #0
-__all__ = ['LOGGED', 'Status', 'Task', 'Step', 'Call', 'Turn', 'Episode', 'Group']
+__all__ = ['LOGGED', 'Status', 'Task', 'Step', 'TruncatedStep', 'as_truncated', 'Call', 'Turn', 'Episode', 'Group']
 
 # %% ../../nbs/core/00_records.ipynb #703f57f8
 @printable_repr
@@ -48,6 +48,16 @@ class Step:
     state: Any = None
     hidden_reward: float | None = None
     info: dict[str, Any] = field(default_factory=dict)
+
+# %% ../../nbs/core/00_records.ipynb #b2a22fb9
+class TruncatedStep(Step):
+    """A step that, if it is `done`, was ended by a limit and not by the task's own rules."""
+
+
+def as_truncated(step: Step) -> TruncatedStep:
+    """`step` as the last of an episode that a limit cut short."""
+    values = {item.name: getattr(step, item.name) for item in fields(Step)}
+    return TruncatedStep(**values | {"done": True})
 
 # %% ../../nbs/core/00_records.ipynb #f2c919b2
 LOGGED = "log"  # the `model` of a call that comes from another tool's log

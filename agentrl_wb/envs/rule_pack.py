@@ -9,7 +9,7 @@ __all__ = ['RulePack']
 from dataclasses import replace
 
 from ..core.env import Env
-from ..core.records import Step, Task
+from ..core.records import Step, Task, as_truncated
 from ..core.reports import NEXT_TASK
 from ..core.text import observation_text
 from ..core.util.errors import UsageError
@@ -48,7 +48,7 @@ class RulePack(Delegating):
         if not step.done and self.turns < self.playing.max_turns:
             return replace(step, success=None)
         if position + 1 == len(self.rules):
-            return replace(step, done=True, success=step.success if step.done else bool(step.success))
+            return step if step.done else as_truncated(replace(step, success=bool(step.success)))
         ending = f"{observation_text(step.observation)} Reward: {self.earned:g}."
         self.position += 1
         first = self._begin()

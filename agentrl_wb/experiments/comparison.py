@@ -7,6 +7,7 @@ __all__ = ['connected_cluster', 'compare']
 
 # %% ../../nbs/experiments/10_comparison.ipynb #d2ebb348
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from ..core.util.files import PathLike
 from ..core.util.launcher import launched, leads
 from .arms import Arm, check_distinct, checked_arms, isolated_trainer, setting
 from .grid import Grid, checked_grid
+from .node_dtypes import with_node_dtypes
 from .on_ray import Job, run_jobs
 from .plan import Cell, Plan, read_plan, write_plan
 from .study import Study
@@ -121,10 +123,31 @@ def connected_cluster(executor: Ray | str, policy: Policy) -> Ray | None:
     return cluster
 
 
-def _packed_experiment(policy: Policy, experiment: _Experiment, cluster: Ray) -> bytes:
+def _sent_keywords(policy: Policy, experiment: _Experiment) -> Arm:
+    """The policy comes first, so that a node loads it before another part can import transformers."""
     keywords = {name: value for name, value in experiment.keywords.items() if name not in _CALLERS_KEYWORDS}
+    return {"policy": policy, "env": experiment.env, **keywords}
+
+
+def _packed_experiment(policy: Policy, experiment: _Experiment, cluster: Ray) -> bytes:
     reduce = partial(reduce_for_ray, device="auto" if cluster.gpus else "cpu")
-    return pack({"policy": policy, "env": experiment.env, **keywords}, "The experiment", reduce)
+    return pack(_sent_keywords(policy, experiment), "The experiment", reduce)
+
+# %% ../../nbs/experiments/10_comparison.ipynb #78659985
+def _has_trained_in(dtype: str, run: RunFolder) -> bool:
+    return run.last_step() > 0 and run.header()["settings"]["policy"]["options"]["dtype"] == dtype
+
+
+def _dtypes_for_study(
+    policy: Policy, experiments: dict[Cell, _Experiment], plan: Plan, study: Path, cluster: Ray | None
+) -> AbstractContextManager[None]:
+    if cluster is None:
+        return nullcontext()
+    for (cell, _), folder in plan.folders(study).items():
+        is_resumed = setting(experiments[cell].keywords, "if_exists") != "overwrite"
+        if is_resumed and _has_trained_in(policy.dtype, RunFolder(folder)):
+            return nullcontext()
+    return with_node_dtypes(cluster, [_sent_keywords(policy, experiment) for experiment in experiments.values()])
 
 # %% ../../nbs/experiments/10_comparison.ipynb #a05e94ae
 def _ray_jobs(policy: Policy, experiments: dict[Cell, _Experiment], plan: Plan, study: Path, cluster: Ray) -> list[Job]:
@@ -166,16 +189,17 @@ def compare(
     experiments = {cell: _experiment(cell, env, keywords, values) for cell in plan.cells()}
     cluster = connected_cluster(executor, policy)
     left_out = _runs_left_out(study, plan)
-    _build_trainers_once(policy, experiments, plan, study)
-
-    _warn_before_training([experiment.keywords for experiment in experiments.values()], until)
-    if left_out:
-        log.warning("This call leaves %s out of the study. They stay in %s.", ", ".join(left_out), study)
-    if leads():
-        write_plan(study, plan)
+    with _dtypes_for_study(policy, experiments, plan, study, cluster):
+        _build_trainers_once(policy, experiments, plan, study)
+        _warn_before_training([experiment.keywords for experiment in experiments.values()], until)
+        if left_out:
+            log.warning("This call leaves %s out of the study. They stay in %s.", ", ".join(left_out), study)
+        if leads():
+            write_plan(study, plan)
+        jobs = _ray_jobs(policy, experiments, plan, study, cluster) if cluster else []
 
     if cluster:
-        run_jobs(_ray_jobs(policy, experiments, plan, study, cluster), until, cluster, progress)
+        run_jobs(jobs, until, cluster, progress)
     else:
         for seed in plan.seeds:
             for cell, experiment in experiments.items():

@@ -37,12 +37,12 @@ def write_files(root: Path, files: Files) -> None:
         (root / name).write_bytes(content)
 
 # %% ../../nbs/experiments/06_uploads.ipynb #49d40531
-def _rebuild_policy(kind: type[Policy], name: str, options: dict[str, Any], adapter: Files, lora: Any) -> Policy:
+def _rebuild_policy(kind: type[Policy], name: str, options: dict[str, Any], adapter: Files, lora: bytes) -> Policy:
     policy = kind.__new__(kind)  # a subclass may have other arguments than Policy's
     with tempfile.TemporaryDirectory() as folder:
         write_files(Path(folder), adapter)
         Policy.__init__(policy, name, adapter=folder if adapter else None, **options)
-    policy.lora = lora
+    policy.lora = pickle.loads(lora)
     return policy
 
 
@@ -60,7 +60,7 @@ def reduce_for_ray(item: Any, device: str) -> Any:
         return item.private_copy()
     if isinstance(item, Policy):
         options = item.options | {"device": device}
-        return _rebuild_policy, (type(item), item.name, options, _adapter_files(item), item.lora)
+        return _rebuild_policy, (type(item), item.name, options, _adapter_files(item), pickle.dumps(item.lora))
     return None
 
 # %% ../../nbs/experiments/06_uploads.ipynb #bf7e85f7

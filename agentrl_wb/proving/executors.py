@@ -23,6 +23,7 @@ import torch
 
 from ..core.util.errors import UsageError, check_count
 from ..experiments.comparison import connected_cluster
+from ..experiments.node_dtypes import with_node_dtypes
 from ..experiments.uploads import reduce_for_ray
 from ..models.policy import Policy
 from .keys import source_digest
@@ -141,6 +142,8 @@ class OnRay(Executor):
     def __init__(self, policy: Policy, cluster: Ray, one_thread: bool) -> None:
         self.ray = connect(cluster)
         self.device = "auto" if cluster.gpus else "cpu"
+        self.cleanup = ExitStack()
+        self.cleanup.enter_context(with_node_dtypes(cluster, policy))  # the trials' keys then name that dtype too
         threads = 1 if one_thread else max(int(cluster.cpus), 1)
         self.host = self.ray.put(_packed(TrialHost(policy, source_digest(), threads), "The policy", self.device, "Ray"))
         as_task = self.ray.remote(num_cpus=cluster.cpus, num_gpus=cluster.gpus or 0, max_retries=cluster.retries)
@@ -157,6 +160,7 @@ class OnRay(Executor):
                 yield self.running.pop(reference), self._result(reference)
 
     def close(self) -> None:
+        self.cleanup.close()
         for reference in self.running:
             self.ray.cancel(reference, force=True)
 

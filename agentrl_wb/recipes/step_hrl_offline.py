@@ -24,6 +24,7 @@ from ..core.rollouts import Rollouts
 from ..core.sampler import Ask, Request, Sampler, Sampling, answers, check_sampler
 from ..core.util.errors import UsageError, check_count, check_range
 from ..core.util.files import PathLike
+from ..core.whole_replies import whole
 from ..losses.base import Loss, Tokens
 from ..models.policy import Policy
 from .role_critics import RoleCritics
@@ -58,7 +59,7 @@ def _by_model(model: Sampler, episode: Episode, turn: Turn, ask: Ask) -> str:
     (reply,) = answers(model, [Request(replace(ask, messages=messages), 0, Sampling(0, max_new_tokens=150))])
     if isinstance(reply, BaseException):
         raise reply
-    return reply.answer
+    return whole(reply).answer
 
 # %% ../../nbs/recipes/33_step_hrl_offline.ipynb #50979418
 def _annotated(episode: Episode, prototype: Hierarchy, annotate: Callable[[Episode, Turn, Ask], str]) -> Episode:

@@ -29,23 +29,26 @@ class Asker:
         self.failed = set[bytes]()
         self.paid = set[bytes]()  # the questions that this batch has counted
 
-    def prepare(self, questions: Iterable[str]) -> None:
-        """Begin a batch. Questions that failed in the last one are asked again."""
+    def prepare(self, questions: Iterable[str], if_cut: str = "") -> None:
+        """Begin a batch. Questions that failed in the last one are asked again.
+
+        With `if_cut`, a reply that meets the token limit is a failure, and the warning gives that advice.
+        """
         if self.version != (version := getattr(self.model, "version", "")):
             self.replies, self.version = OrderedDict(), version
         while len(self.replies) > self.size:
             self.replies.popitem(last=False)
         self.failed = set()
         self.paid = set()
-        self._ask(questions)
+        self._ask(questions, if_cut)
 
-    def reply(self, question: str) -> str | None:
+    def reply(self, question: str, if_cut: str = "") -> str | None:
         """None if the question was too long, or the request failed."""
-        self._ask([question])
+        self._ask([question], if_cut)
         answer, _ = self.replies.get(_key(question), (None, 0))
         return answer
 
-    def _ask(self, questions: Iterable[str]) -> None:
+    def _ask(self, questions: Iterable[str], if_cut: str) -> None:
         keyed = {_key(question): question for question in questions}
         for key in keyed.keys() - self.paid:
             if key in self.replies:
@@ -57,12 +60,17 @@ class Asker:
             calls = answers(self.model, [Request(ask, 0, self.sampling) for ask in asks])
         costs = meter.costs if len(meter.costs) == len(calls) else map(cost_of, calls)
         for key, call, cost in zip(new, calls, costs, strict=True):
-            if not isinstance(call, BaseException):
+            if isinstance(call, BaseException):
+                self._fail(key, str(call))
+            elif if_cut and call.finish_reason == "length":
+                self._fail(key, f"Its reply was cut at {self.sampling.max_new_tokens} tokens. {if_cut}")
+            else:
                 self.replies[key] = (str(call.answer), cost)
-                continue
-            if not self.failed:
-                log.warning("%s could not answer a reward's question: %s", self.model.name, call)
-            self.failed.add(key)
+
+    def _fail(self, key: bytes, cause: str) -> None:
+        if not self.failed:
+            log.warning("%s could not answer a reward's question: %s", self.model.name, cause)
+        self.failed.add(key)
 
 
 def _key(question: str) -> bytes:

@@ -19,6 +19,8 @@ from .asking import Asker
 from ..tasks.fields import fill
 from ..tasks.grading import lacks_answer
 
+_IF_CUT = "Give the Judge a higher explain=."
+
 
 def _quoted(speaker: str, said: Observation) -> str:
     text = said if isinstance(said, str) else "\n".join(message["content"] for message in said)
@@ -56,12 +58,14 @@ class _Judge(Batched):
 
     def prepare(self, rollouts: Rollouts) -> None:
         gradable = [episode for episode in rollouts.episodes if not lacks_answer(self.rubric, episode.task)]
-        self.asker.prepare(self.question(e, turn) for e in gradable for turn in (e.turns if self.turns else [None]))
+        questions = (self.question(e, turn) for e in gradable for turn in (e.turns if self.turns else [None]))
+        self.asker.prepare(questions, _IF_CUT)
 
     def __call__(self, subject: Turn | Episode, episode: Episode | None = None) -> float | None:
         turn, episode = (subject, episode) if isinstance(subject, Turn) else (None, subject)
         assert episode
-        reply = None if lacks_answer(self.rubric, episode.task) else self.asker.reply(self.question(episode, turn))
+        is_gradable = not lacks_answer(self.rubric, episode.task)
+        reply = self.asker.reply(self.question(episode, turn), _IF_CUT) if is_gradable else None
         score = self.verdicts[reply] if reply in self.verdicts else read_verdict(reply or "", self.verdicts)
         if self.bar is not None:
             episode.success = None if score is None else score >= self.bar

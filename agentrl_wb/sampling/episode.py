@@ -21,13 +21,14 @@ from ..core.context import within
 from ..core.copies import deep_copy
 from ..core.env import Env, clone
 from ..core.own_prompts import OwnPrompt, action_for
-from ..core.records import Call, Episode, Group, Step, Task, Turn
+from ..core.records import Call, Episode, Group, Step, Task, TruncatedStep, Turn
 from ..core.restore import forked
 from ..core.rollouts import Rollouts
 from ..core.sampler import Request, Sampling
-from ..core.util.errors import ContextOverflow, UsageError
+from ..core.util.errors import ContextOverflow, UnusableReply, UsageError
 from ..core.util.waiting import Wait, Waiting, blocking, calling, closed_after, finished
 from ..core.util.watchdog import Timeout, Watchdog
+from ..core.whole_replies import is_meant_to_be_short, whole
 from .conversation import Conversation, agent_for_episode
 from .steps import checked_step
 
@@ -95,10 +96,15 @@ class EpisodeRunner:
         """The agent's half of a turn."""
         turn = Turn(len(self.episode.turns), self.step.observation, self.step.state, self.step.choices)
         self.agent.choices = None if turn.choices is None else list(turn.choices)
-        if isinstance(self.step, OwnPrompt):
-            action = yield from _ask_own_prompt(self, self.step, turn)
-        else:
-            action = yield from _run_agent(self, turn, "act", deep_copy(turn.observation))
+        try:
+            if isinstance(self.step, OwnPrompt):
+                action = yield from _ask_own_prompt(self, self.step, turn)
+            else:
+                action = yield from _run_agent(self, turn, "act", deep_copy(turn.observation))
+        except UnusableReply:
+            if turn.calls:
+                self.episode.turns.append(turn)  # so that the record shows the cut call
+            raise
         _record_action(turn, action, self.agent_name)
         return turn
 
@@ -220,14 +226,26 @@ def _record_result(episode: Episode, step: Step, dice: Dice, over: bool) -> None
     turn.hidden_reward = step.hidden_reward
     if step.success is not None:
         episode.success = step.success
-    if over and not step.done:
+    ended_by_rules = step.done and not isinstance(step, TruncatedStep)
+    if over and not ended_by_rules:
         episode.status = "truncated"
         episode.success = bool(episode.success)
+
+# %% ../../nbs/sampling/04_episode.ipynb #5b2c3453
+class _WholeConversation(Conversation):
+    def answer(self, request: Request) -> Generator[Request, Call, Call]:
+        call = yield from super().answer(request)
+        limit = request.sampling.max_new_tokens
+        if is_meant_to_be_short(limit):
+            return call
+        return whole(call, f"Pass sampling=wb.Sampling(max_new_tokens=...) with more than {limit}.")
 
 # %% ../../nbs/sampling/04_episode.ipynb #0ae019c4
 def _conversation(runner: EpisodeRunner, turn: Turn) -> Conversation:
     try_action = partial(_try_on_fork, runner, turn)
-    return Conversation(runner.episode, turn, runner.label, runner.sampling, runner.watchdog, runner.expert, try_action)
+    return _WholeConversation(
+        runner.episode, turn, runner.label, runner.sampling, runner.watchdog, runner.expert, try_action
+    )
 
 
 def _run_agent(runner: EpisodeRunner, turn: Turn, method: str, argument: Any) -> Generator[Request, Call, Any]:

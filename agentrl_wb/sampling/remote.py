@@ -6,80 +6,45 @@
 __all__ = ['Remote']
 
 # %% ../../nbs/sampling/10_remote.ipynb #2c79fd86
-import hashlib
-import json
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ..core.endpoint import OPENAI, Body, Connection, Endpoint, api_root, is_openai
 from ..core.records import Call
 from ..core.sampler import Answer, Request, Sampler
 from ..core.spending import cost_of, spend
-from ..core.util.errors import ContextOverflow, SamplerError, UsageError, log
-from ..core.util.files import PathLike, write_text
-from .chat_api import reply_call, request_body
+from ..core.util.errors import UsageError, check_count, log
+from ..core.util.files import PathLike
+from ..core.whole_replies import is_meant_to_be_short
+from .chat_api import request_body
+from .hosted.attempts import Attempt, outcome
+from .hosted.cache import ReplyCache, json_digest
+from .hosted.completions import tokens_used
+from .hosted.quirks import Quirk, Quirks, quirk_shown, refuses_limit
 
 # %% ../../nbs/sampling/10_remote.ipynb #06c97f9d
-def _digest(data: Any) -> str:
-    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
+_NOTICES = {
+    Quirk.NO_TEMPERATURE: "takes no temperature, so it samples at its own, also in evaluation. Its calls record 1.",
+    Quirk.NO_SEED: "takes no seed, so only a cache repeats its replies.",
+    Quirk.NO_STRUCTURED_OUTPUT: "has no structured output, so its replies may miss the choices.",
+    Quirk.NO_TOOL_MESSAGES: "refuses its earlier tool calls in the API's form, so it sees them as text.",
+}
+_REASONS = "reasons before it answers, so each request allows reasoning_tokens={} beyond max_new_tokens."
+_CUT = 'cut a reply at its token limit. Such a call has finish_reason "length". Raise max_new_tokens in wb.Sampling.'
+_DEFAULT_TEMPERATURE = 1.0  # the API's, for a request that names none
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 
-
-def _tokens_used(reply: Any) -> int | None:
-    """The length of a reply in tokens, if the server says it."""
-    usage = reply.get("usage") if isinstance(reply, dict) else None
-    tokens = usage.get("completion_tokens") if isinstance(usage, dict) else None
-    return tokens if type(tokens) is int and 0 < tokens < 2**31 else None
-
-
-class _ReplyCache:
-    """Replies by key, in `folder`. With no folder, nothing is kept."""
-
-    def __init__(self, folder: PathLike | None) -> None:
-        self.folder = None if folder is None else Path(folder).expanduser()
-        if self.folder and self.folder.is_file():
-            raise UsageError(f"{self.folder} is a file. Give a folder as cache.")
-
-    def read(self, key: str) -> Any:
-        if self.folder is None:
-            return None
-        try:
-            return json.loads((self.folder / f"{key}.json").read_bytes())
-        except (FileNotFoundError, ValueError, RecursionError):  # a damaged entry is fetched again
-            return None
-
-    def write(self, key: str, reply: Any) -> None:
-        if self.folder is not None:
-            kept = {"choices": reply["choices"], "usage": {"completion_tokens": _tokens_used(reply)}}
-            write_text(self.folder / f"{key}.json", json.dumps(kept))
-
-# %% ../../nbs/sampling/10_remote.ipynb #9a645e82
-_TOO_LONG = re.compile(r"context.(length|size|window)|maximum.{0,20}length|prompt is too long", re.IGNORECASE)
-_NOT_STRUCTURED = re.compile(r"response.format|json.schema")
-
-
-def _episode_error(error: SamplerError) -> BaseException:
-    """The error to raise in the episode whose request met `error`."""
-    if error.status == 400 and _TOO_LONG.search(str(error)):
-        return ContextOverflow(str(error))
-    return SamplerError(str(error))
-
-
-def _refuses_structure(reply: Any) -> bool:
-    is_refusal = isinstance(reply, SamplerError) and reply.status in (400, 422)
-    return is_refusal and bool(_NOT_STRUCTURED.search(str(reply)))
-
-# %% ../../nbs/sampling/10_remote.ipynb #6b571d6f
+# %% ../../nbs/sampling/10_remote.ipynb #530e2ce7
 class Remote(Sampler):
     """The chat model `model` at `url`, such as "http://localhost:8000/v1".
 
     At most `concurrency` requests are in flight. Each may take `timeout` seconds, and is tried `retries` more times.
     `cache` is a folder for replies. `extra_body` adds fields to each request, or removes those that it sets to None.
     `api_key` defaults to `OPENAI_API_KEY` only for OpenAI's own address, or the one in `OPENAI_BASE_URL`.
+    A model whose reasoning uses up `max_new_tokens` is allowed `reasoning_tokens` more.
     """
 
     def __init__(
@@ -93,17 +58,23 @@ class Remote(Sampler):
         retries: int = 3,
         cache: PathLike | None = None,
         extra_body: Mapping[str, Any] | None = None,
+        reasoning_tokens: int = 16_384,
     ) -> None:
         if not (isinstance(model, str) and model):
             raise UsageError(f"model must be the name that the server knows the model by; got {model!r}.")
+        check_count("reasoning_tokens", reasoning_tokens, least=0)
         root = api_root(url)
         if api_key is None and is_openai(root):
             api_key = os.environ.get("OPENAI_API_KEY")
         self._endpoint = Endpoint(root, api_key, timeout, retries, concurrency)
         self._model = model
         self._extra = dict(extra_body or {})
-        self._structured = True  # until the server refuses structured output
-        self._cache = _ReplyCache(cache)
+        self._cache = ReplyCache(cache)
+        self._reasoning_tokens = reasoning_tokens
+        self._first_quirks: Quirks = frozenset([Quirk.NEW_LIMIT_FIELD] if root == OPENAI else [])
+        self._quirks = self._first_quirks
+        self._reasons = False  # until its reasoning has used up a limit
+        self._notices_given: set[str] = set()
 
     @property
     def name(self) -> str:
@@ -112,7 +83,7 @@ class Remote(Sampler):
     @property
     def settings(self) -> dict[str, Any]:
         """What a run records. The extra fields are hashed, in case one of them is a secret."""
-        return {"url": self._endpoint.url, "model": self._model, "extra_body": _digest(self._extra)[:12]}
+        return {"url": self._endpoint.url, "model": self._model, "extra_body": json_digest(self._extra)[:12]}
 
     @contextmanager
     def session(self) -> Iterator[Answer]:
@@ -120,44 +91,88 @@ class Remote(Sampler):
             yield partial(self._answer, connection)
 
     def _answer(self, connection: Connection, requests: Sequence[Request]) -> list[Call | BaseException]:
-        replies = self._fetch(connection, requests)
-        if self._structured and any(map(_refuses_structure, replies)):
-            log.warning("%s has no structured output, so its replies may miss the choices.", self)
-            self._structured = False
-            replies = self._fetch(connection, requests)
-        calls = [self._record(request, reply) for request, reply in zip(requests, replies, strict=True)]
-        for reply, call in zip(replies, calls, strict=True):
-            spend(_tokens_used(reply) or cost_of(call))
-        return calls
+        """Equal requests are sent once, and those with a final reply in the cache not at all."""
+        keys = []
+        attempts: dict[str, Attempt] = {}
+        for request in requests:
+            body = self._with_extra(request_body(request, self._first_quirks))
+            keys.append(json_digest([self._endpoint.url, body]))
+            if keys[-1] not in attempts:
+                attempts[keys[-1]] = self._from_cache(keys[-1], request, body)
+        pending = {key: attempt for key, attempt in attempts.items() if not attempt.is_final()}
+        while pending:
+            pending = self._send(connection, pending)
+        return [self._record(request, attempts[key]) for request, key in zip(requests, keys, strict=True)]
 
-    def _body(self, request: Request) -> Body:
-        # Servers other than OpenAI's know only the older name.
-        limit_field = "max_completion_tokens" if self._endpoint.url == OPENAI else "max_tokens"
-        body = {"model": self._model, **request_body(request, self._structured, limit_field), **self._extra}
-        return {name: value for name, value in body.items() if value is not None}
+    def _from_cache(self, key: str, request: Request, body: Body) -> Attempt:
+        entry = self._cache.read(key) or {}
+        return Attempt(request, body | {"temperature": entry.get("temperature", body.get("temperature"))}, entry)
 
-    def _fetch(self, connection: Connection, requests: Sequence[Request]) -> list[Any]:
-        """The server's reply to each request. Equal requests are sent once, and cached ones not at all."""
-        bodies = [self._body(request) for request in requests]
-        keys = [_digest([self._endpoint.url, body]) for body in bodies]
-        body_of = dict(zip(keys, bodies, strict=True))
-        request_of = dict(zip(keys, requests, strict=True))
-        reply_of = {key: self._cache.read(key) for key in body_of}
-        missing = [key for key, reply in reply_of.items() if not reply_call(request_of[key], self._model, reply)]
+    def _send(self, connection: Connection, attempts: dict[str, Attempt]) -> dict[str, Attempt]:
+        """Make these attempts, and return those that are worth making again."""
+        quirks = self._quirks
+        keys = list(attempts)
+        for attempt in attempts.values():
+            attempt.body = self._body(attempt)
 
         def keep(index: int, reply: Any) -> None:
-            if reply_call(request_of[missing[index]], self._model, reply):
-                self._cache.write(missing[index], reply)
+            attempt = attempts[keys[index]]
+            attempt.reply = reply
+            if attempt.is_final():
+                self._cache.write(keys[index], reply, attempt.body.get("temperature"))
 
-        fetched = connection.send("/chat/completions", [body_of[key] for key in missing], keep)
-        reply_of.update(zip(missing, fetched, strict=True))
-        return [reply_of[key] for key in keys]
+        replies = connection.send("/chat/completions", [attempt.body for attempt in attempts.values()], keep)
+        unfinished = {}
+        for (key, attempt), reply in zip(attempts.items(), replies, strict=True):
+            attempt.reply = reply
+            if not attempt.is_final():
+                self._learn_from(attempt, quirks)
+                unfinished[key] = attempt
+        return {key: attempt for key, attempt in unfinished.items() if self._body(attempt) != attempt.body}
 
-    def _record(self, request: Request, reply: Any) -> Call | BaseException:
-        if isinstance(reply, SamplerError):
-            return _episode_error(reply)
-        call = reply_call(request, self._model, reply)
-        return call or self._endpoint.error(f"sent no chat completion, but {reply!r}")
+    def _learn_from(self, attempt: Attempt, known: Quirks) -> None:
+        quirk = quirk_shown(attempt.reply, attempt.body, known)
+        if quirk is not None:
+            self._quirks |= {quirk}
+            if quirk in _NOTICES and quirk.value not in self._extra:
+                self._notify(_NOTICES[quirk])
+        elif refuses_limit(attempt.reply):
+            attempt.has_limit = False
+        elif attempt.ran_out_in_reasoning():
+            self._reasons = True
+            if self._reasoning_tokens and not self._has_own_limit():
+                self._notify(_REASONS.format(self._reasoning_tokens))
+        elif attempt.was_cut_with_nothing():
+            attempt.needs_room = True
+
+    def _has_own_limit(self) -> bool:
+        return any(self._extra.get(name) is not None for name in _LIMIT_FIELDS)
+
+    def _body(self, attempt: Attempt) -> Body:
+        room = self._reasoning_tokens if self._reasons or attempt.needs_room else 0
+        body = request_body(attempt.request, self._quirks, room)
+        if self._has_own_limit() or not attempt.has_limit:
+            body = {name: value for name, value in body.items() if name not in _LIMIT_FIELDS}
+        return self._with_extra(body)
+
+    def _with_extra(self, body: Body) -> Body:
+        fields = {"model": self._model, **body, **self._extra}
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def _record(self, request: Request, attempt: Attempt) -> Call | BaseException:
+        call = outcome(request, attempt.reply, self._model, self._endpoint)
+        spend(tokens_used(attempt.reply) or cost_of(call))
+        if isinstance(call, Call):
+            temperature = attempt.body.get("temperature")
+            call.temperature = float(temperature) if isinstance(temperature, int | float) else _DEFAULT_TEMPERATURE
+            if call.finish_reason == "length" and not is_meant_to_be_short(request.sampling.max_new_tokens):
+                self._notify(_CUT)
+        return call
+
+    def _notify(self, notice: str) -> None:
+        if notice not in self._notices_given:
+            self._notices_given.add(notice)
+            log.warning("%s %s", self, notice)
 
     def __repr__(self) -> str:
         return f"Remote({self._endpoint.url!r}, {self._model!r})"

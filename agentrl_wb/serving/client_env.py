@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from ..core.env import Env
 from ..core.own_prompts import OwnPrompt
-from ..core.records import Step, Task
+from ..core.records import Step, Task, as_truncated
 from ..core.scoring import as_score
 from ..core.util.errors import ContextOverflow, UsageError, check_count, extra, log
 from ..core.util.event_loop import USER_LOOP, in_thread
@@ -122,7 +122,7 @@ class _Solving:
             raise ContextOverflow(str(self.last_reply))
         error_name = type(self.result.exception()).__name__
         if error_name in _OUT_OF_TURNS:
-            return Step(done=True, success=False, info={"stopped_by": error_name})
+            return as_truncated(Step(success=False, info={"stopped_by": error_name}))
         return _last_step(self.result.result())
 
     async def _run_async(self, solve: Solve, task: Task, url: str, key: str) -> Any:

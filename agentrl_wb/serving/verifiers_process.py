@@ -26,7 +26,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..core.records import Step, Task
+from ..core.records import Step, Task, as_truncated
 from ..core.util.errors import UsageError
 from ..core.util.event_loop import in_thread
 from ..core.util.garbage import collecting_rarely
@@ -149,7 +149,9 @@ class ChildSolver:
             raise UsageError(outcome["refusal"])
         if "failure" in outcome:
             raise RuntimeError(f"The episode failed in verifiers.\n{outcome['failure']}")
-        return Step(reward=outcome["reward"], success=outcome["reward"] >= 1, info=outcome["info"])
+        step = Step(reward=outcome["reward"], success=outcome["reward"] >= 1, info=outcome["info"])
+        met_limit = str(step.info["stop_condition"]).startswith("max_")  # of turns or of tokens
+        return as_truncated(step) if met_limit else step
 
     async def _ask(self, request: Mapping[str, Any]) -> dict[str, Any]:
         line = json.dumps(request).encode() + b"\n"

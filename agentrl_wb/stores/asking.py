@@ -13,8 +13,9 @@ from ..core.context import current
 from ..core.records import Call, Episode, Observation
 from ..core.sampler import Ask, Request, Sampler, Sampling, answers, as_messages
 from ..core.text import text_of
-from ..core.util.errors import ContextOverflow, UsageError, log
+from ..core.util.errors import ContextOverflow, UnusableReply, UsageError, log
 from ..core.util.seeds import derive_seed
+from ..core.whole_replies import whole
 
 # %% ../../nbs/stores/08_asking.ipynb #f2b26962
 def transcript(episode: Episode, limit: int = 1500) -> str:
@@ -33,7 +34,7 @@ def call_label(name: str) -> str:
 def replies(
     model: Sampler | None, questions: Iterable[Observation], tokens: int, name: str = "write"
 ) -> list[Call | None]:
-    """A sampled reply to each question from `model`, or from the policy in training. None where one does not fit."""
+    """A sampled reply to each question from `model`, or from the policy in training. None where it is unusable."""
     asks = [Ask(as_messages(question, "A question"), name=name) for question in questions]
     return answered(model, asks, tokens, name)
 
@@ -43,15 +44,22 @@ def answered(model: Sampler | None, asks: list[Ask], tokens: int, name: str = "w
     learning = current().roles.get(name, current().policy)
     if (model := model or learning) is None:
         raise UsageError("Outside a Trainer there is no policy in training to ask. Give the writer a model.")
-    sampling, found = Sampling(max_new_tokens=tokens), list[Call | None]()
+    sampling = Sampling(max_new_tokens=tokens)
     requests = [Request(ask, derive_seed(current().seed, name, number), sampling) for number, ask in enumerate(asks)]
-    for reply in answers(model, requests):
-        if isinstance(reply, ContextOverflow):
-            log.warning("%s was not asked to %s: %s", model.name, name, reply)
-        elif isinstance(reply, BaseException):
+    calls = [_usable(reply, model, name) for reply in answers(model, requests)]
+    for call in filter(None, calls):
+        call.trainable = model is learning
+        note_activity(call_label(name), True, "")
+    return calls
+
+
+def _usable(reply: Call | BaseException, model: Sampler, name: str) -> Call | None:
+    try:
+        if isinstance(reply, BaseException):
             raise reply
-        else:
-            reply.trainable = model is learning
-            note_activity(call_label(name), True, "")
-        found.append(reply if isinstance(reply, Call) else None)
-    return found
+        return whole(reply)
+    except ContextOverflow as error:
+        log.warning("%s was not asked to %s: %s", model.name, name, error)
+    except UnusableReply as error:
+        log.warning("One reply to the call %r is left out: %s", name, error)
+    return None

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...core.env import Env
-from ...core.records import Step, Task
+from ...core.records import Step, Task, as_truncated
 from ...core.util.errors import UsageError, check_count, extra
 from .adapting import OwnRandom, one_line
 
@@ -23,6 +23,7 @@ class Gym(Env):
 
     `describe(observation, game)` gives the text, and `won(reward, game)` says whether an episode that ended succeeded.
     A reply that is no action earns `invalid_reward`. Keep it at most what a step costs, or gibberish will pay.
+    An episode that Gymnasium truncates has the status "truncated".
     """
 
     def __init__(
@@ -73,7 +74,7 @@ class Gym(Env):
             step.success = (
                 bool(ended and self.won(step.reward, self.game.unwrapped)) if self.won else info.get("is_success")
             )
-        return step
+        return as_truncated(step) if cut and not ended else step
 
     def show(self, note: str = "") -> Step:
         """The step for what is seen now, after `note`."""

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...core.env import Env
-from ...core.records import Step, Task
+from ...core.records import Step, Task, as_truncated
 from ...core.util.errors import UsageError, check_name, extra
 from .adapting import OwnRandom
 
@@ -42,7 +42,12 @@ class TextArena(Env):
         if not done:
             return Step(self._news())
         rewards, about = self.game.close()
-        return Step(about[0].get("reason") or "", reward=rewards[0], done=True, success=rewards[0] >= 1)
+        step = Step(about[0].get("reason") or "", reward=rewards[0], done=True, success=rewards[0] >= 1)
+        return as_truncated(step) if self._is_out_of_turns() and not step.success else step
+
+    def _is_out_of_turns(self) -> bool:
+        state = self.game.state
+        return state.max_turns is not None and state.turn > state.max_turns
 
     def _news(self) -> str:
         player, messages = self.game.get_observation()

@@ -15,6 +15,7 @@ from ...core.env import Env
 from ...core.records import Message, Step, Task
 from ...core.sampler import Sampler, Sampling, check_sampler
 from ...core.util.errors import check_count, check_range
+from ...core.whole_replies import whole
 
 _ITEMS = ("bicycle", "guitar", "desk", "camera", "tent", "telescope", "sofa", "kayak")
 _MOVE = re.compile(r"(?:offer:? *\$?(?P<price>[0-9]{1,6})|accept|reject|quit)\.?", re.IGNORECASE)
@@ -116,7 +117,7 @@ class Bargaining(Env):
         assert self.seller
         self.talk.append({"role": "user", "content": action})
         (call,) = self.seller.ask([self.talk], sampling=Sampling(0, max_new_tokens=96))
-        self.talk.append({"role": "assistant", "content": str(call.answer)})
+        self.talk.append({"role": "assistant", "content": str(whole(call).answer)})
         move, said = read_move(call.answer), call.answer.strip()
         return *(move or ("reject", 0)), said.rpartition("\n")[0] if move else said
 
