@@ -57,7 +57,8 @@ class TruncatedStep(Step):
 def as_truncated(step: Step) -> TruncatedStep:
     """`step` as the last of an episode that a limit cut short."""
     values = {item.name: getattr(step, item.name) for item in fields(Step)}
-    return TruncatedStep(**values | {"done": True})
+    values["done"] = True
+    return TruncatedStep(**values)
 
 # %% ../../nbs/core/00_records.ipynb #f2c919b2
 LOGGED = "log"  # the `model` of a call that comes from another tool's log

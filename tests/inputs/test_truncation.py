@@ -29,6 +29,18 @@ def test_a_rule_pack_whose_last_task_runs_out_of_turns_is_truncated():
     assert (episode.status, len(episode.turns)) == ("truncated", 4)
 
 
+def test_a_framework_that_gives_up_on_its_turns_is_truncated():
+    class MaxTurnsExceeded(Exception):
+        """Named as in openai-agents."""
+
+    def solve(task, client):
+        client.chat.completions.create(model="policy", messages=[{"role": "user", "content": "Hi."}])
+        raise MaxTurnsExceeded
+
+    (episode,) = wb.rollout(wb.Scripted(lambda *_: "hi"), wb.ClientEnv(solve), 1, 1).episodes
+    assert (episode.status, episode.success, episode.valid) == ("truncated", False, True)
+
+
 @pytest.mark.real
 def test_textarenas_turn_limit_truncates():
     env = wb.envs.TextArena("TowerOfHanoi-v0", options={"max_turns": 2})
