@@ -184,7 +184,7 @@ def test_each_episode_has_its_own_copy_of_a_tools_object():
     [
         (lambda: wb.ToolEnv([lambda x: x]), "a name in plain letters"),
         (lambda: wb.ToolEnv([add, add]), "same name"),
-        (lambda: wb.ToolEnv([json.dumps]), r"the parameter \*\*kw"),
+        (lambda: wb.ToolEnv([min]), "no signature"),
         (lambda: play(wb.ToolEnv([add], "{query}")), "no field 'query'. It has \\['question', 'answer'\\]"),
     ],
 )

@@ -9,11 +9,11 @@ __all__ = ['MODEL', 'reply_message', 'completion_body', 'stream_events']
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from ..core.records import Call
 from ..core.text import Message
+from ..core.text_arguments import typed_arguments
 from ..core.tool_calls import ToolCall, find_calls, text_before_calls
 from ..core.util.seeds import derive_seed
 from .chats import Chat
@@ -23,15 +23,9 @@ MODEL = "policy"
 
 # %% ../../nbs/serving/04_replies.ipynb #d7441398
 def _arguments(call: ToolCall, chat: Chat) -> str:
-    """The arguments as JSON. In XML every value is text, so those that the schema does not call strings are parsed."""
-    arguments = dict(call.arguments)
-    if call.xml:
-        schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in chat.tools}
-        for name, text in call.arguments.items():
-            with suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
-                if schemas[call.name]["properties"][name].get("type") != "string":
-                    arguments[name] = json.loads(text)
-    return json.dumps(arguments, ensure_ascii=False)
+    """The arguments as JSON. Where the model wrote them as untyped text, the client's schema gives their types."""
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in chat.tools}
+    return json.dumps(typed_arguments(call, schemas[call.name]), ensure_ascii=False)
 
 
 def _functions(chat: Chat, calls: Sequence[Call]) -> list[dict[str, str]]:

@@ -17,11 +17,13 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any, Self
 
-from ...core.tool_calls import ANY_FORMAT
+from ...core.text_arguments import typed_arguments
+from ...core.tool_calls import ANY_FORMAT, ToolCall
 from ...core.util.errors import UsageError, WorkbenchError, extra
 from ...core.util.event_loop import USER_LOOP
 from ...core.util.waiting import Wait, Waiting, awaited, blocking
 from ...core.util.watchdog import Timeout, Watchdog
+from .plain_schemas import plain_schema
 
 _START_SECONDS = 120
 
@@ -106,8 +108,17 @@ class McpTool:
         self.server = server
         self.name = name
         function = {"name": name, "description": description, "parameters": parameters}
-        self.schema = {"type": "function", "function": function, ANY_FORMAT: True}
+        self.schema: dict[str, Any] = {"type": "function", "function": function, ANY_FORMAT: True}
         self._connection: _Connection | None = None
+
+    def shown_schema(self) -> dict[str, Any]:
+        """The server's `schema`, in the form that chat templates read."""
+        function = self.schema["function"]
+        return self.schema | {"function": function | {"parameters": plain_schema(function["parameters"])}}
+
+    def answer(self, call: ToolCall) -> Waiting[tuple[str, bool]]:
+        """As `run`, for a call whose values may be untyped text."""
+        return self.run(typed_arguments(call, self.schema["function"]["parameters"]))
 
     def run(self, arguments: dict[str, Any]) -> Waiting[tuple[str, bool]]:
         """What the model is told, and whether the call went well."""
