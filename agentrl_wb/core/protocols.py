@@ -16,6 +16,8 @@ from typing import Any, Protocol, TypeGuard
 from .env import Env
 from .records import Task
 from .rollouts import Rollouts
+from .scoring import Reward
+from .util.schedules import Coefficient
 
 # %% ../../nbs/core/17_protocols.ipynb #1e12e96d
 class Stateful(Protocol):
@@ -74,6 +76,7 @@ class Setup:
     """What a trainer was given. `tasks` are its training tasks, and it makes `updates` updates on each batch.
 
     `returns_only` says that its estimator is known not to see on which turn a reward is paid.
+    `rewards` are added to `env_weight` times the environment's own, and a reply has at most `max_new_tokens`.
     """
 
     policy: Any
@@ -82,6 +85,9 @@ class Setup:
     workers: int = 0
     updates: int = 1
     returns_only: bool = False
+    rewards: Sequence[Reward] = ()
+    env_weight: Coefficient = 1.0
+    max_new_tokens: int | None = None
 
     def check(self, parts: Iterable[Any]) -> None:
         """Let each of `parts` refuse this set-up."""

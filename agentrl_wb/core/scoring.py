@@ -76,7 +76,8 @@ def check_rewards(rewards: Any) -> list[Reward]:
         if not isinstance(reward, Reward):
             raise UsageError(
                 f"{getattr(reward, '__name__', reward)!r} is not a reward. Decorate it with wb.turn_reward, "
-                "wb.episode_reward, wb.call_reward, wb.group_reward or wb.batch_reward."
+                "wb.episode_reward, wb.call_reward, wb.group_reward or wb.batch_reward. "
+                "If it is written for TRL, wrap it in wb.rewards.from_trl instead."
             )
         if reward.name in names:
             raise UsageError(f"The reward name {reward.name!r} is taken. Give the decorator another name=.")

@@ -91,6 +91,13 @@ def clear_shaping(episode: Episode, env_weight: float) -> None:
             call.rewards = {}
 
 
+def _excuse_abstentions(episodes: list[Episode], rewards: list[Reward]) -> None:
+    abstaining = {reward.name for reward in rewards if getattr(reward.function, "may_abstain", False)}
+    for episode in episodes:
+        if episode.unscored and any(reward.name not in episode.unscored for reward in rewards):
+            episode.unscored = [name for name in episode.unscored if name not in abstaining]
+
+
 def score_groups(
     groups: Sequence[Group], rewards: Sequence[Reward], env_weight: float, step: int, make_batch: MakeBatch
 ) -> list[Group]:
@@ -98,10 +105,12 @@ def score_groups(
     scored = [visible_group(group) for group in groups]
     for episode in _episodes(scored):
         clear_shaping(episode, env_weight)
-    for reward in check_rewards(rewards):
+    rewards = check_rewards(rewards)
+    for reward in rewards:
         finished = filter_groups(scored, lambda episode: not episode.failed)
         if finished:
             add_reward(reward, make_batch(finished), step)
+    _excuse_abstentions(_episodes(scored), rewards)
     for episode, scored_episode in zip(_episodes(groups), _episodes(scored), strict=True):
         for turn, scored_turn in zip(episode.turns, scored_episode.turns, strict=True):
             scored_turn.hidden_reward = turn.hidden_reward

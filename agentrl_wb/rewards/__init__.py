@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['format_cost', 'length_cost', 'step_cost', 'repetition', 'potential', 'milestones', 'lookahead', 'information_gain',
            'Judge', 'search_depth', 'query_progress', 'memory_cost', 'memory_delta', 'over_budget', 'payoff',
-           'difference']
+           'difference', 'from_trl']
 
 # %% ../../nbs/rewards/index.ipynb #63da1cd9
 from .costs import format_cost, length_cost, repetition, step_cost
@@ -17,10 +17,12 @@ from .progress import query_progress
 from .remembering import memory_cost, memory_delta, over_budget
 from .shaping import milestones, potential
 from .teams import difference, payoff
+from .trl_functions import from_trl
 
 # fmt: off
 _all_ = [
     "format_cost", "length_cost", "step_cost", "repetition", "potential", "milestones", "lookahead", "information_gain",
     "Judge", "search_depth", "query_progress", "memory_cost", "memory_delta", "over_budget", "payoff", "difference",
+    "from_trl",
 ]
 # fmt: on

@@ -13,6 +13,7 @@ from typing import Any, Literal, overload
 
 from ..core.scoring import Reward
 from ..core.util.errors import UsageError
+from ..tasks.signatures import check_reward_function
 
 # %% ../../nbs/rewards/00_decorators.ipynb #c2f078f6
 class _Decorator:
@@ -31,6 +32,7 @@ class _Decorator:
         if function is None:
             return functools.partial(self, name=name, timeout=timeout)
         name = name or getattr(function, "__name__", type(function).__name__)
+        check_reward_function(function)
         try:
             inspect.signature(function).bind(*self.takes.split(", "))
         except TypeError as error:

@@ -24,6 +24,7 @@ def digest(data: Any) -> str:
 # %% ../../nbs/run_folder/09_digests.ipynb #2b2d2bbc
 _OPTIONS = {
     "aggregation": "token-mean seq-mean-token-mean seq-mean-token-sum constant",
+    "answer_field": "auto answer",
     "backend": "auto transformers unsloth",
     "corpus": "own all",
     "dtype": "auto float32 bfloat16 float16",

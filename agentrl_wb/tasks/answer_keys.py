@@ -15,8 +15,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from ..core.records import Task
-from ..core.util.errors import UsageError
+from ..core.util.errors import FormatError, UsageError
+from .answer_fields import answer_field_of, golds_in
 from .fields import field
+from .final_answers import number_in, undressed
 from .grading import gold_answers, is_blank
 
 KeysOf: TypeAlias = Callable[[Task], Iterable[Hashable]]
@@ -61,6 +63,27 @@ def answer_values(name: str, answers: Any) -> list[Value]:
     return [Value(name, text.replace(" ", "").rstrip(";")) for text in texts if is_specific(text)]
 
 
+def _without_trailing_zeros(digits: str) -> str:
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
+def _graded_values(task: Task, name: str) -> list[Value]:
+    """Keys for the final answers, with each number in one spelling."""
+    try:
+        golds = golds_in(task, name)
+    except FormatError:  # it is reported when the task is graded
+        return []
+    texts = []
+    for gold in golds:
+        if isinstance(gold.written, str | int | float):
+            text = undressed(gold.final)
+            number = number_in(text)
+            texts.append(text if number is None else _without_trailing_zeros(f"{number.value:f}"))
+        if gold.is_marked:
+            texts.append(gold.written)  # a copy of a worked solution is a leak, however small its answer
+    return answer_values(name, texts)
+
+
 def _comparable(value: Any) -> str:
     def unknown(item: Any) -> Any:
         return item.tolist() if hasattr(item, "tolist") else repr(item)
@@ -85,14 +108,15 @@ def default_keys(task: Task) -> list[Hashable]:
     fields = task.data if isinstance(task.data, Mapping) else {"data": task.data}
     row = []
     questions = []
-    answers = []
+    graded_name = answer_field_of(task)
+    answers = [] if graded_name is None else _graded_values(task, graded_name)
     for name, value in zip(map(str, fields), fields.values(), strict=True):
         role = _role_of(name)
         if role != "id":
             row.append((name, _comparable(value)))
         if role == "question" and not is_blank(value):
             questions.append(Value(name, plain_text(_comparable(value))))
-        if role == "answer":
+        if role == "answer" and name != graded_name:
             answers += answer_values(name, value)
     if not row:
         return []

@@ -9,6 +9,7 @@ __all__ = ['exact_match', 'token_f1', 'answer_f1', 'is_blank', 'gold_answers', '
 import re
 import string
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 from unicodedata import normalize
 
@@ -62,13 +63,14 @@ def gold_answers(gold: Any) -> list[Any]:
     return [alternative for alternative in alternatives if not is_blank(alternative)]
 
 # %% ../../nbs/tasks/02_grading.ipynb #be2c5ef0
-_ANSWER_NAME = re.compile("answer|gold|reference|solution|expected|truth|target|label", re.IGNORECASE)
+_ANSWER_NAME = re.compile("answer|gold|reference|solution|expected|truth|target|label|ideal", re.IGNORECASE)
 
 
 def lacks_answer(rubric: str, task: Task) -> bool:
     """Whether `rubric` names fields that hold answers, and all of those are blank in `task`."""
-    answers = [field(task, name) for name in field_names(rubric) if _ANSWER_NAME.search(name)]
-    return bool(answers) and is_blank(answers)
+    answers = [field(task, name) for name in field_names(rubric, task) if _ANSWER_NAME.search(name)]
+    contents = [list(answer.values()) if isinstance(answer, Mapping) else answer for answer in answers]
+    return bool(answers) and is_blank(contents)
 
 # %% ../../nbs/tasks/02_grading.ipynb #fca35ec7
 def _comparable(answer: object) -> list[str]:

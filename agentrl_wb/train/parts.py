@@ -134,7 +134,13 @@ class Parts(PartTable):
     def check(self, setup: Setup) -> None:
         """Let each part refuse the trainer's set-up, and warn of misspelled hooks."""
         _warn_of_misspelled_hooks(self.table)
-        setup = replace(setup, returns_only=sees_only_returns(self.credit))
+        setup = replace(
+            setup,
+            returns_only=sees_only_returns(self.credit),
+            rewards=self.rewards,
+            env_weight=self.settings["env_weight"],
+            max_new_tokens=self.spec.sampling.max_new_tokens,
+        )
         setup.check([self.spec.env, self.spec.agent, self.credit, self.curriculum, *self.transforms, *self.losses])
         setup.check(reward.function for reward in self.rewards)
 

@@ -9,23 +9,27 @@ __all__ = ['ToolEnv']
 import inspect
 from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from ...core.call_messages import call_text
 from ...core.env import Env
+from ...core.protocols import Setup
 from ...core.records import Step, Task
 from ...core.sampler import Sampler
-from ...core.scoring import as_score
+from ...core.scoring import Reward, as_score
 from ...core.tool_calls import CALL_FORM, ToolCall, find_calls
-from ...core.util.errors import UsageError, check_count
+from ...core.util.errors import UsageError, check_count, extra
 from ...core.util.waiting import Waiting, awaited, calling, waits
 from .mcp_tools import McpTool
 from .misplaced_state import Originals, StateWatch
 from .near_misses import attempted_tool
 from .schemas import Tool, run_tool, schema_of, tool_name
 from .users import PERSONA, User, check_user, user_says
-from ...tasks.fields import fill
-from ...tasks.grading import is_blank, same_answer
+from ...tasks.default_grade import DefaultGrade, Warnings, warn_if_unearnable
+from ...tasks.prompts import DEFAULT_PROMPT, opening_of
+from ...tasks.signatures import check_grade_function, is_for_verl, verl_arguments, verl_result
+
+_INSTRUCTIONS = "Use the tools if they help. Then reply with the answer alone."
 
 # %% ../../../nbs/envs/tools/06_tool_env.ipynb #345193f8
 def _takes_state(tool: Tool | McpTool) -> bool:
@@ -39,25 +43,44 @@ def _schema(tool: Tool | McpTool, has_state: bool) -> dict[str, Any]:
 
 
 def _check_grade(grade: Any, has_state: bool) -> None:
-    if not (grade is None or callable(grade)):
-        raise UsageError(f"grade must be a function of (answer, task); got {grade!r:.80}.")
-    if has_state and grade is not None:
+    if grade is None:
+        return
+    if isinstance(grade, str) and grade == "math":
+        extra("math_verify", "math")
+        return
+    if isinstance(grade, Reward):
+        raise UsageError(f"grade must be a function of (answer, task). Give the reward {grade.name!r} to rewards=.")
+    if not callable(grade):
+        raise UsageError(f'grade must be a function of (answer, task), or "math"; got {grade!r:.80}.')
+    check_grade_function(grade)
+    if has_state and not is_for_verl(grade):
         try:
             inspect.signature(grade).bind("answer", "task", "state")
         except TypeError:
             raise UsageError("With state=, grade must be a function of (answer, task, state).") from None
 
+
+def _graded(score: Any, info: dict[str, Any]) -> Step:
+    reward = as_score(score, "grade")
+    return Step(reward=reward, done=True, success=None if reward is None else reward >= 1, info=info)
+
 # %% ../../../nbs/envs/tools/06_tool_env.ipynb #606b2e7c
 class ToolEnv(Env):
     """Asks `prompt`, with each {name} filled from the task's data, and offers `functions` as tools.
 
-    `grade(answer, task)` gives the reward, and 1 or more is a success. The default compares the answer with the field
-    `answer`, if tasks have one. A tool's result is cut at `max_result` characters.
+    A field of chat messages is asked as those messages. Their system message follows `instructions`, or replaces the
+    default ones. A tool's result is cut at `max_result` characters.
+
+    `grade(answer, task)` gives the reward, and 1 or more is a success; verl's `compute_score` works too. The default
+    compares the answer with the task's `answer_field`, which "auto" finds by its name, if there is one.
+    `grade="math"` does so with math-verify, whatever that field holds.
 
     `state(task)` makes each episode's own state, which is then the third argument of `grade`. A `user` answers replies
     that call no tool: a list of texts, a function of (messages, task), or a model that is told its `persona`.
     """
 
+    _former_defaults: ClassVar = {"answer_field": "answer"}
+    _unrecorded: ClassVar[tuple[str, ...]] = ("_warnings", "_given_instructions")
     _state: Callable[[Task], Any] | None = None
     _originals: Originals | None = None
     _user: User | None = None
@@ -65,15 +88,16 @@ class ToolEnv(Env):
     def __init__(
         self,
         functions: Sequence[Tool | McpTool],
-        prompt: str = "{question}",
+        prompt: str = DEFAULT_PROMPT,
         *,
-        grade: Callable[..., Any] | None = None,
-        instructions: str = "Use the tools if they help. Then reply with the answer alone.",
+        grade: Callable[..., Any] | Literal["math"] | None = None,
+        instructions: str = _INSTRUCTIONS,
         max_turns: int = 6,
         max_result: int = 4000,
         state: Callable[[Task], Any] | None = None,
         user: User | None = None,
         persona: str = PERSONA,
+        answer_field: str = "auto",
     ) -> None:
         functions = [functions] if callable(functions) else list(functions)
         names = [tool.name if isinstance(tool, McpTool) else tool_name(tool) for tool in functions]
@@ -83,6 +107,8 @@ class ToolEnv(Env):
             raise UsageError(f'prompt must be text such as "{{question}}"; got {prompt!r:.80}.')
         if not (state is None or callable(state)):
             raise UsageError(f"state must be a function from a task to a new state; got {state!r:.80}.")
+        if not isinstance(answer_field, str):
+            raise UsageError(f'answer_field must be a name such as "answers.text"; got {answer_field!r:.80}.')
         _check_grade(grade, has_state=state is not None)
         check_count("max_turns", max_turns)
         check_count("max_result", max_result)
@@ -90,6 +116,8 @@ class ToolEnv(Env):
         self.tools = [_schema(tool, has_state=state is not None) for tool in functions]
         self.prompt = prompt
         self.grade = grade
+        self.answer_field = answer_field
+        self._warnings = Warnings()
         self.instructions = instructions
         self.max_turns = max_turns
         self.max_result = max_result
@@ -102,17 +130,24 @@ class ToolEnv(Env):
             self._user = user
             self._persona = persona
 
+    def check_setup(self, setup: Setup) -> None:
+        """Warn if no reply could earn the default reward."""
+        has_own_grading = callable(self.grade) or type(self).finish is not ToolEnv.finish
+        if not has_own_grading and type(self).step is ToolEnv.step:
+            warn_if_unearnable(self._default_grade(), setup)
+
     @waits
     def reset(self, task: Task) -> Waiting[Step]:
         self.task = task
-        question = fill(self.prompt, task)
+        opening = opening_of(self.prompt, task)
+        self._add_to_instructions(opening.system)
         if self._state is not None:
             originals = Originals(self._state)
             self._own_state = yield from awaited(self._state(task))
             self._originals = originals.only_unchanged()
         if self._user is not None:
-            self._talk = [{"role": "user", "content": question}]
-        return Step(question)
+            self._talk = [{"role": "user", "content": opening.messages[-1]["content"]}]
+        return Step(opening.observation)
 
     @waits
     def step(self, action: str) -> Waiting[Step]:
@@ -134,15 +169,17 @@ class ToolEnv(Env):
     @waits
     def finish(self, answer: str) -> Waiting[Step]:
         """The last step of an episode."""
-        if self.grade:
-            state = [] if self._state is None else [self._own_state]
-            reward = as_score((yield from awaited(self.grade(answer, self.task, *state))), "grade")
-        elif isinstance(self.task.data, dict) and "answer" in self.task.data:
-            gold = self.task.data["answer"]
-            reward = None if is_blank(gold) else float(same_answer(answer, gold))
-        else:
-            return Step(done=True)  # it is left to a reward, such as a judge
-        return Step(reward=reward, done=True, success=None if reward is None else reward >= 1)
+        if not callable(self.grade):
+            grade = self._default_grade()
+            golds = grade.golds(self.task)
+            if golds is None:
+                return Step(done=True)  # it is left to a reward, such as a judge
+            return _graded(grade.is_right(answer, golds, self.task) if golds else None, {})
+        if is_for_verl(self.grade):
+            result = yield from awaited(self.grade(**verl_arguments(self.grade, answer, self.task, self.answer_field)))
+            return _graded(*verl_result(result))
+        state = [] if self._state is None else [self._own_state]
+        return _graded((yield from awaited(self.grade(answer, self.task, *state))), {})
 
     @waits
     def close(self) -> Waiting[None]:
@@ -152,6 +189,21 @@ class ToolEnv(Env):
         state = vars(self).pop("_own_state", None)
         if hasattr(state, "close"):
             yield from calling(state.close)
+
+    def _default_grade(self) -> DefaultGrade:
+        return DefaultGrade(self.answer_field, self.grade == "math", self._warnings)
+
+    def _add_to_instructions(self, system: str) -> None:
+        """Chat templates take one system message, so the task's own joins the instructions for this episode."""
+        if "_given_instructions" in vars(self):
+            self.instructions = vars(self).pop("_given_instructions")
+        if system:
+            self._given_instructions = self.instructions
+            has_own = self.instructions not in ("", _INSTRUCTIONS)
+            self.instructions = f"{self.instructions}\n\n{system}" if has_own else system
+
+    def _grade_function(self) -> Callable[..., Any] | None:
+        return self.grade if callable(self.grade) else None
 
     def _hear(self, reply: str) -> Waiting[Step]:
         if self._user is not None:
@@ -172,16 +224,17 @@ class ToolEnv(Env):
             return (yield from tool.run(call.arguments))
         if self._state is not None and _takes_state(tool):
             tool = MethodType(tool, self._own_state)
-        watch = StateWatch(tool, self.grade, self._originals)
+        watch = StateWatch(tool, self._grade_function(), self._originals)
         result = yield from run_tool(tool, call)
         watch.check(call.name)
         return result
 
     def _trial_actions(self) -> list[str]:
         """For `check_env`: a call with no arguments to each tool that might change what `grade` reads."""
-        watches = {name: StateWatch(tool, self.grade) for name, tool in self.functions.items() if callable(tool)}
+        grade = self._grade_function()
+        watches = {name: StateWatch(tool, grade) for name, tool in self.functions.items() if callable(tool)}
         return [call_text(name, {}) for name, watch in watches.items() if watch.is_at_risk]
 
     def _cut(self, text: str) -> str:
-        extra = len(text) - self.max_result
-        return f"{text[: self.max_result]}\n[{extra} more characters were cut]" if extra > 0 else text
+        excess = len(text) - self.max_result
+        return f"{text[: self.max_result]}\n[{excess} more characters were cut]" if excess > 0 else text
