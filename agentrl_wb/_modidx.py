@@ -2869,6 +2869,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'agentrl_wb/envs/tools/tool_env.py'),
                                                 'agentrl_wb.envs.tools.tool_env.ToolEnv._trial_actions': ( 'envs/tools/tool_env.html#toolenv._trial_actions',
                                                                                                            'agentrl_wb/envs/tools/tool_env.py'),
+                                                'agentrl_wb.envs.tools.tool_env.ToolEnv._warnings': ( 'envs/tools/tool_env.html#toolenv._warnings',
+                                                                                                      'agentrl_wb/envs/tools/tool_env.py'),
                                                 'agentrl_wb.envs.tools.tool_env.ToolEnv.check_setup': ( 'envs/tools/tool_env.html#toolenv.check_setup',
                                                                                                         'agentrl_wb/envs/tools/tool_env.py'),
                                                 'agentrl_wb.envs.tools.tool_env.ToolEnv.close': ( 'envs/tools/tool_env.html#toolenv.close',

@@ -6,8 +6,10 @@
 __all__ = ['chat_in', 'chat_text']
 
 # %% ../../nbs/tasks/04_chats.ipynb #377e9841
+import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..core.call_messages import with_calls_as_text
@@ -25,7 +27,12 @@ _NAMES_CONTENT = re.compile(r"""["'](content|value)["']\s*:""")
 
 
 def _spells_chat(text: str) -> bool:
-    return bool(_OPENS_OBJECTS.match(text) and _NAMES_SPEAKER.search(text) and _NAMES_CONTENT.search(text))
+    if not (_OPENS_OBJECTS.match(text) and _NAMES_SPEAKER.search(text) and _NAMES_CONTENT.search(text)):
+        return False
+    with suppress(ValueError, RecursionError):  # Python's spelling, or a damaged cell
+        _, end = json.JSONDecoder().raw_decode(text.strip())
+        return end == len(text.strip())
+    return True
 
 
 def _is_message(item: Any) -> bool:

@@ -9,6 +9,7 @@ __all__ = ['inner_callable', 'name_of', 'parameters_of', 'required_names', 'acce
 # %% ../../nbs/tasks/10_signatures.ipynb #656022f5
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -58,14 +59,17 @@ def _takes_any_keyword(function: Any) -> bool:
     return any(item.kind is item.VAR_KEYWORD for item in parameters_of(function).values())
 
 # %% ../../nbs/tasks/10_signatures.ipynb #3345cf3a
-_OUR_ATTRIBUTES = {"data", "episodes", "groups", "turns", "actions", "action", "calls", "task", "success"}
+_OUR_ATTRIBUTES = {"data", "episodes", "turns", "actions", "action", "calls", "task"}
 _TRL_NAMES = {"completions", "completion_ids", "prompts"}
 _VERL_NAMES = {"solution_str", "ground_truth"}
 _OTHER_NAMES = {"completion", "solution_strs", "ground_truths"}  # verifiers', and verl's for a whole batch
-_GOLD_NAMES = {"answer", "answers", "expected", "gold", "gold_answer", "gt", "label", "reference", "solution", "target"}
+_GOLD_NAME = re.compile(r"(^|_)(answer|correct|expected|gold|gt|ideal|label|ref|reference|solution|target|truth)s?$")
 
 
 def _reads_our_records(function: Any) -> bool:
+    annotations = " ".join(str(item.annotation) for item in parameters_of(function).values())
+    if re.search(r"\b(Task|Episode|Group|Rollouts)\b", annotations):
+        return True
     inner = inner_callable(function)
     code = getattr(inner if inspect.isroutine(inner) else type(inner).__call__, "__code__", None)
     return code is not None and bool(names_used(code) & _OUR_ATTRIBUTES)
@@ -80,11 +84,12 @@ def _is_for_trl(function: Any) -> bool:
 
 def is_for_verl(function: Any) -> bool:
     """Whether it is like verl's `compute_score(data_source, solution_str, ground_truth, extra_info)`."""
-    required = required_names(function)
-    if "task" in required or _VERL_NAMES.isdisjoint([*list(parameters_of(function))[:2], *required]):
+    names = {*list(parameters_of(function))[:2], *required_names(function)}
+    if "task" in names:
         return False
-    has_two_parameters = len(parameters_of(function)) == 2
-    return not (has_two_parameters and _reads_our_records(function))
+    if _VERL_NAMES <= names:
+        return True
+    return not (_VERL_NAMES.isdisjoint(names) or _reads_our_records(function))
 
 
 def _refuse_trl(function: Any) -> None:
@@ -97,11 +102,9 @@ def check_reward_function(function: Any) -> None:
     """Refuse a function that expects text where a decorator would pass it our records."""
     _refuse_trl(function)
     name = name_of(function)
-    if _reads_our_records(function):
-        return
     if is_for_verl(function):
         raise UsageError(f"{name} is written for verl. Give it to wb.ToolEnv as grade={name} instead.")
-    if _OTHER_NAMES.intersection(required_names(function)):
+    if _OTHER_NAMES.intersection(required_names(function)) and not _reads_our_records(function):
         raise UsageError(
             f"{name} expects text, but a reward gets our records. Call it from a wb.episode_reward, with "
             "episode.actions[-1] and the fields of episode.task.data."
@@ -122,7 +125,7 @@ def check_grade_function(grade: Callable[..., Any]) -> None:
     if is_for_verl(grade):
         is_foreign = len(_reply_names(grade)) > 1
     else:
-        expects_gold = bool(_GOLD_NAMES.intersection(names[1:2]) or _OTHER_NAMES.intersection(names[1:3]))
+        expects_gold = any(map(_GOLD_NAME.search, names[1:2])) or "ground_truths" in names
         is_foreign = expects_gold and not _reads_our_records(grade)
     if is_foreign:
         raise UsageError(

@@ -8,6 +8,7 @@ __all__ = ['ToolEnv']
 # %% ../../../nbs/envs/tools/06_tool_env.ipynb #18608fd0
 import inspect
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from types import MethodType
 from typing import Any, ClassVar, Literal
 
@@ -80,7 +81,6 @@ class ToolEnv(Env):
     """
 
     _former_defaults: ClassVar = {"answer_field": "answer"}
-    _unrecorded: ClassVar[tuple[str, ...]] = ("_warnings", "_given_instructions")
     _state: Callable[[Task], Any] | None = None
     _originals: Originals | None = None
     _user: User | None = None
@@ -117,7 +117,7 @@ class ToolEnv(Env):
         self.prompt = prompt
         self.grade = grade
         self.answer_field = answer_field
-        self._warnings = Warnings()
+        self._warnings.said.clear()  # this makes it before any copy is made, so that all episodes share it
         self.instructions = instructions
         self.max_turns = max_turns
         self.max_result = max_result
@@ -189,6 +189,11 @@ class ToolEnv(Env):
         state = vars(self).pop("_own_state", None)
         if hasattr(state, "close"):
             yield from calling(state.close)
+
+    @cached_property
+    def _warnings(self) -> Warnings:
+        """A property, because a run does not record those among its settings."""
+        return Warnings()
 
     def _default_grade(self) -> DefaultGrade:
         return DefaultGrade(self.answer_field, self.grade == "math", self._warnings)
