@@ -8246,6 +8246,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'agentrl_wb.tasks.maths._Child.verified': ( 'tasks/maths.html#_child.verified',
                                                                                     'agentrl_wb/tasks/maths.py'),
                                         'agentrl_wb.tasks.maths._end': ('tasks/maths.html#_end', 'agentrl_wb/tasks/maths.py'),
+                                        'agentrl_wb.tasks.maths._holds_more': ('tasks/maths.html#_holds_more', 'agentrl_wb/tasks/maths.py'),
                                         'agentrl_wb.tasks.maths._serve': ('tasks/maths.html#_serve', 'agentrl_wb/tasks/maths.py'),
                                         'agentrl_wb.tasks.maths._verified': ('tasks/maths.html#_verified', 'agentrl_wb/tasks/maths.py'),
                                         'agentrl_wb.tasks.maths.same_maths': ('tasks/maths.html#same_maths', 'agentrl_wb/tasks/maths.py')},

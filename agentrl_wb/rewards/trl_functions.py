@@ -185,13 +185,14 @@ def from_trl(
     name: str = "",
     conversational: bool | None = None,
     max_steps: int | None = None,
-    timeout: float | None = 600.0,
+    timeout: float | None = None,
 ) -> Reward:
     """A reward from a function that was written for TRL's `GRPOTrainer`. The tasks' fields are its columns.
 
     Prompts and completions are lists of messages if `conversational`. By default they are so if the task's `prompt`
     is, or if the function is annotated that way. `max_steps` is what it finds in `trainer_state`.
     As in TRL, None adds nothing to an episode, which is left out only if no reward scores it.
+    `timeout` is the most seconds that one batch may take.
     """
     if not callable(function) or hasattr(function, "forward"):
         raise UsageError(

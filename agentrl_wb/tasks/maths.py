@@ -15,8 +15,10 @@ from typing import IO, cast
 from weakref import finalize
 
 from ..core.util.errors import WorkbenchError, extra
+from .final_answers import boxed_answers
 
 LONGEST_FORMULA = 500  # characters
+_NUMBER_IN_WORDS = re.compile(r"\\(?:text\w*|mbox|mathrm)\{[^{}]*\d")
 
 # %% ../../nbs/tasks/08_maths.ipynb #bbc3179f
 def _verified(said: str, gold: str) -> bool:
@@ -80,9 +82,15 @@ class _Child:
 _CHILD = _Child()
 
 
+def _holds_more(said: str) -> bool:
+    """Whether `said` has a part that math-verify would pass over: one after its box, or a number among words."""
+    leaves_its_box = boxed_answers(rf"\boxed{{{said}}}") != [said]
+    return leaves_its_box or bool(_NUMBER_IN_WORDS.search(said))
+
+
 def same_maths(said: str, gold: str) -> bool:
     """Whether `math-verify` finds the two formulas equal."""
-    if len(said) > max(LONGEST_FORMULA, 2 * len(gold)):
+    if len(said) > max(LONGEST_FORMULA, 2 * len(gold)) or _holds_more(said):
         return False
     is_main_thread = threading.current_thread() is threading.main_thread()
     return _verified(said, gold) if is_main_thread else _CHILD.verified(said, gold)

@@ -87,7 +87,7 @@ def is_for_verl(function: Any) -> bool:
     names = {*list(parameters_of(function))[:2], *required_names(function)}
     if "task" in names:
         return False
-    if _VERL_NAMES <= names:
+    if names >= _VERL_NAMES:
         return True
     return not (_VERL_NAMES.isdisjoint(names) or _reads_our_records(function))
 

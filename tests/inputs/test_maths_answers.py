@@ -23,6 +23,7 @@ def reward(gold, reply, **options):
         (r"Thus \boxed{2x+1}", ["1 + 2x"], ["2y+1", "It may be 3 or 2x+1"]),
         (r"\left( 3, \frac{\pi}{2} \right)", [r"(3, \pi/2)"], [r"(\pi/2, 3)"]),
         (r"\boxed{0.25}", [r"\frac{1}{4}"], ["0.26", "$0.5$ $0.25$"]),
+        ("1/2", [r"0.5 \text{ cm}"], ["1/2} 1/3 {1/4", r"1/2 \text{ or 1/3}", r"\pm\frac12"]),
         (r"90^\circ", ["90"], ["45"]),
         (r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}", [r"\begin{pmatrix}0.5\\2\end{pmatrix}"], ["2"]),
     ],
