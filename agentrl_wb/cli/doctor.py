@@ -18,6 +18,7 @@ from ..run_folder.writer import versions
 from ..sampling.collect import rollout
 
 if TYPE_CHECKING:
+    from agentrl_wb.models.chat.template import Template
     from agentrl_wb.models.plans import Plan, Wanted
     from agentrl_wb.models.policy import Policy
 
@@ -25,15 +26,26 @@ if TYPE_CHECKING:
 __all__ = ['doctor']
 
 # %% ../../nbs/cli/03_doctor.ipynb #6ee95df8
+def _tool_findings(template: Template) -> list[str]:
+    if not template.calls_are_readable:
+        reason = "writes calls in a format that is not read" if template.takes_tools else "has no tools"
+        return [
+            "tool schemas go into the system message",
+            f"the model gets the plain protocol, as its template {reason}",
+        ]
+    opening = template.call_opening("NAME")
+    findings = ["tool schemas go through the template", f"calls are read in the model's own format, {opening!r}"]
+    if not template.reads_back({"text": r"C:\new"}):
+        findings.append("the template does not escape strings, so a backslash in one is read as Python reads it")
+    return findings
+
+
 def _template_findings(policy: Policy) -> list[str]:
     codec = policy.codec
 
     def kept(*roles: str) -> str:
-        return (
-            "folded into user messages"
-            if codec.template.folding([{"role": r, "content": ""} for r in roles])
-            else "kept"
-        )
+        messages = [{"role": role, "content": ""} for role in roles]
+        return "folded into user messages" if codec.template.folding(messages) else "kept"
 
     question = {"role": "user", "content": "Ready?"}
     first = codec.prompt([question])
@@ -41,10 +53,11 @@ def _template_findings(policy: Policy) -> list[str]:
     appends = codec.prompt([question, {"role": "assistant", "content": reply}, question]).text.startswith(
         first.text + reply
     )
+    results = "kept" if codec.calls.needed else kept("user", "assistant", "tool")
     return [
         "the model's own" if codec.tokenizer.chat_template else "the model has none, so a plain one is used",
-        f"system messages are {kept('system', 'user')}; tool results are {kept('user', 'assistant', 'tool')}",
-        f"tool schemas go {'through the template' if codec.template.takes_tools else 'into the system message'}",
+        f"system messages are {kept('system', 'user')}; tool results are {results}",
+        *_tool_findings(codec.template),
         "plain replies stay as they were sampled" if appends else "history is rewritten, so turns share fewer tokens",
         f"a reply ends at {' or '.join(codec.decode([token]) for token in codec.stop_ids)}",
     ]

@@ -10,19 +10,60 @@ import re
 from collections.abc import Iterable
 
 # %% ../../../nbs/envs/tools/02_near_misses.ipynb #b42c8a65
+_TAG = r"(?:<[^<>\n]{1,40}+>|\[/?(?-i:[A-Z_]{4,20}+)\])"
+_LABEL = r"(?:action|call|tool|function)(?:[ _](?:call|name))?[*\u273f]{0,2}[ \t]*+:[* \t]*+"
+_NAMESPACE = r"(?:(?:functions|tools|default_api)\.)?"
+_LINE_START = rf"^(?:{_TAG}|[ \t`\[@>]){{0,20}}+(?:[*\u273f]{{0,2}}{_LABEL})?{_NAMESPACE}"
+_LINE_END = rf"(?:{_TAG}|[ \t`.;]){{0,20}}+$"
+_NAME_KEY = r"(?:name|tool|tool_name|function|function_name|action|recipient_name)"
+
+# In each form, NAME stands for the tool's name.
 _FORMS = (
-    r"^[ \t`\[]*(?:(?:action|call|tool)\s*:\s*)?(?:functions\.)?{name}[ ]?[(\[{{].*[)\]}}][ \t`.;]*$",  # add(1, 2)
-    r"^[ \t]*(?:action|tool|function)\s*:\s*{name}[ \t]*$",  # Action: add
-    r"""[{{,]\s*["']?(?:name|tool|tool_name|function|action)["']?\s*:\s*["']{name}["']""",  # {"tool": "add"}
-    r"""\{{\s*["']{name}["']\s*:\s*\{{""",  # {"add": {"a": 1}}
-    r"<{name}>.{{0,2000}}</{name}>",
+    rf"{_LINE_START}NAME(?:\(| ?[\[{{]).*[)\]}}]{_LINE_END}",  # add(1, 2)
+    rf"{_LINE_START}NAME\((?:[^)]{{0,2000}}+\Z|[ \t]*+$|\w++=[^)\n]*+$)",  # the same, cut or over several lines
+    rf"""{_LINE_START}NAME(?::\d++)?(?:{_TAG}|[\s:`]|json){{0,20}}+\{{\s*+["'}}]""",  # add, and then an object
+    rf"^[ \t*\u273f]*+{_LABEL}`?NAME`?[ \t]*+$",  # Action: add
+    r"^[ \t-]*+name:[ \t]*+NAME\s++(?:arguments|parameters|args|input):",  # YAML
+    rf"""[{{,]\s*+["']?{_NAME_KEY}["']?\s*+:\s*+["']{_NAMESPACE}NAME["']""",  # {"tool": "add"}
+    r"""\{\s*+["']NAME["']\s*+:\s*+\{""",  # {"add": {"a": 1}}
+    r"""<NAME>(?s:.{0,2000})</NAME>|^<NAME(?: \w++=["'][^<>]{0,2000}+|/)>""",  # <add a="1"/>
+    r"""<[\w:]{0,20}(?:tool|function|call|invoke|action)\w{0,20}+(?: \w++)?[=:]["']?NAME["'> ]""",  # <tool name="add">
+    r"<[\w:]{0,20}(?:tool|function|invoke|action)\w{0,20}+>\s*+(?:<name>)?NAME\s*+[<({\n]",  # <tool>add</tool>
+    rf"<[|\uff5c][^<>\n]{{1,40}}[|\uff5c]>\s*+{_NAMESPACE}NAME\s*+[<(\[{{]",  # after a special token
+    r"to=functions\.NAME\b|\A\s*+to=NAME\b|call:NAME\{",  # gpt-oss and Gemma, with their special tokens stripped
+    r"\[NAME\((?:\w++=.*)?\)\]\s*+\Z",  # LFM, likewise
 )
+
+# %% ../../../nbs/envs/tools/02_near_misses.ipynb #7ff854d6
+_CODE_BLOCK = re.compile(r"```(\w*+)[ \t]*+\n(.*?)(?:```|\Z)", re.DOTALL)
+_DATA_LANGUAGES = ("json", "xml", "yaml", "text")
+_DEFINITION = r"^[ \t]*+(?:async |export )?(?:def|function|func|fn|class) NAME\b|^(?:from \S++ )?import NAME\b"
+_QUERY = re.compile(r"\s*+(?:SELECT|WITH)\s.*\bFROM\b", re.DOTALL)
+
+
+def _without_programs(reply: str, name: str) -> str:
+    def unless_program(block: re.Match[str]) -> str:
+        language, code = block.groups()
+        is_data = language.lower() in _DATA_LANGUAGES or code.lstrip().startswith(("{", "[", "<"))
+        statements = [line for line in code.splitlines() if line.strip() and not line.startswith("#")]
+        begins_with_name = bool(statements) and name.lower() in statements[0].lower()
+        return block[0] if is_data or (begins_with_name and language.lower() != "sql") else ""
+
+    return _CODE_BLOCK.sub(unless_program, reply)
+
+
+def _has(form: str, name: str, text: str) -> bool:
+    return bool(re.search(form.replace("NAME", re.escape(name)), text, re.IGNORECASE | re.MULTILINE))
 
 
 def attempted_tool(reply: str, names: Iterable[str]) -> str | None:
     """The tool that `reply` seems to call, if any."""
+    if _QUERY.match(reply):
+        return None
     for name in names:
-        patterns = (form.format(name=re.escape(name)) for form in _FORMS)
-        if any(re.search(pattern, reply, re.IGNORECASE | re.MULTILINE) for pattern in patterns):
+        if name.lower() not in reply.lower() or _has(_DEFINITION, name, reply):
+            continue
+        text = _without_programs(reply, name)
+        if any(_has(form, name, text) for form in _FORMS):
             return name
     return None

@@ -9,18 +9,22 @@ __all__ = ['Prompt', 'SampledText', 'Codec']
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, Self, TypeAlias
 
 from tokenizers.decoders import DecodeStream
 
+from ...core.call_formats.channels import split_channels
 from ...core.call_messages import logged_message, with_parsed_arguments
 from ...core.records import LOGGED, Call, Message
+from ...core.text import split_reasoning
 from ...core.util.errors import UsageError
+from .call_fields import CallFields, with_named_results
 from .choices import ChoiceTrie
 from .control_tokens import Controls
 from .demonstrations import for_template, written_reply
-from .reply_format import ReplyFormat, reasoned_message
-from .template import Template
+from .reply_format import ReplyFormat
+from .template import Template, reasoned_message
 
 # %% ../../../nbs/models/chat/05_codec.ipynb #3e0cfaa5
 @dataclass(frozen=True)
@@ -113,9 +117,11 @@ class Codec:
         self.format = ReplyFormat(self.template)
         roles = ("system", "user", "assistant", "tool", "assistant", "user")
         self.controls = Controls(tokenizer, self.template.render([{"role": role, "content": "."} for role in roles]))
+        self.calls = CallFields(self.template, self.controls)
 
         self._tail, template_stop_ids = _tail_and_stop_ids(self.format, self.controls)
-        candidates = [*template_stop_ids, tokenizer.eos_token_id, *stop_ids]
+        after_calls = _closing_ids(self.calls.ending(), self.format, self.controls)
+        candidates = [*template_stop_ids, tokenizer.eos_token_id, *stop_ids, *after_calls[-1:]]
         self.stop_ids = list(dict.fromkeys(token for token in candidates if token is not None))
         if not self.stop_ids:
             raise UsageError(f"{tokenizer.name_or_path} has no token that ends a reply. Set its eos_token.")
@@ -155,7 +161,7 @@ class Codec:
             text = self.choices(choices).texts[tuple(ids)]
             return SampledText(text, self, prompt, body, reasoning="", answer=str(text))
         text = _before_stop_string(self.decode(body), stop)
-        reasoning, answer = self.format.split(text)
+        reasoning, answer = self.format.split(text, prompt.text)
         return SampledText(text, self, prompt, body, reasoning, answer)
 
     def encoded(self, call: Call) -> Call:
@@ -163,28 +169,37 @@ class Codec:
         if call.choices and call.text not in call.choices:
             raise UsageError(f"Call {call.id} answered {call.text!r:.80}, which is not one of its choices.")
         if call.model == LOGGED and not call.choices:
-            return self._encoded_from_log(call)
-        text, reasoning, answer = self.controls.escape([call.text, call.reasoning, call.answer])
-        if not call.choices:
-            text = self.format.join(text, reasoning, answer)
-        prompt_ids = self.prompt(call.messages, call.tools, direct=bool(call.choices)).ids
-        token_ids = self._reply_ids(text, stopped=call.finish_reason == "stop")
+            history = [for_template(message, self.format) for message in call.messages]
+            reply = with_parsed_arguments(logged_message(call.text, call.tool_calls))
+            prompt_ids, token_ids = self._as_template_writes(call, history, self._as_calls(reply, call.tools) or reply)
+        else:
+            prompt_ids, token_ids = self._as_written(call)
         if call.token_ids and self._same_text(call.prompt_ids + call.token_ids, prompt_ids + token_ids):
             return call  # it was sampled with this vocabulary and template, by a model of another name
         return replace(call, prompt_ids=prompt_ids, token_ids=token_ids, logprobs=[], entropies=[], pieces=[])
 
-    def _encoded_from_log(self, call: Call) -> Call:
-        escape = self.controls.escape
-        history = [for_template(message, self.format) for message in call.messages]
+    def _as_written(self, call: Call) -> tuple[list[int], list[int]]:
+        """The ids of a prompt, and of a reply that a script or another model wrote."""
+        if call.tools and self.calls.needed and not call.choices:
+            parts = (call.reasoning, call.answer) if call.reasoning else self._parts(call.text)
+            calling = self.calls.reply(*parts)
+            if calling:
+                return self._as_template_writes(call, call.messages, calling)
+        text, reasoning, answer = self.controls.escape([call.text, call.reasoning, call.answer])
+        if not call.choices:
+            text = self.format.join(text, reasoning, answer)
+        prompt_ids = self.prompt(call.messages, call.tools, direct=bool(call.choices)).ids
+        return prompt_ids, self._reply_ids(text, stopped=call.finish_reason == "stop")
+
+    def _as_template_writes(self, call: Call, history: list[Message], reply: Message) -> tuple[list[int], list[int]]:
+        """The ids of the prompt for `history`, and of what the template writes for `reply`."""
         prompt = self.prompt(history, call.tools)
-        reply = with_parsed_arguments(logged_message(call.text, call.tool_calls))
-        text = written_reply(
-            self.template, self.format, prompt.text, escape(history), escape(reply), escape(call.tools)
-        )
+        escaped = self.controls.escape([self._with_fields(history, call.tools), reply, call.tools])
+        text = written_reply(self.template, self.format, prompt.text, *escaped)
         ids = self._up_to_stop(self.controls.encode(text, continuing=True))
         if call.finish_reason != "stop":
             ids = ids[: -1 - len(self._tail)] or ids
-        return replace(call, prompt_ids=prompt.ids, token_ids=ids, logprobs=[], entropies=[], pieces=[])
+        return prompt.ids, ids
 
     def _up_to_stop(self, ids: list[int]) -> list[int]:
         """`ids` up to the first at which sampling would stop. If there is none, they get one."""
@@ -195,8 +210,7 @@ class Codec:
 
     def _prompt(self, messages: list[Message], tools: list[Any] | None, direct: bool) -> Prompt:
         escape = self.controls.escape
-        escaped = [escape(self._with_reasoning_field(with_parsed_arguments(message))) for message in messages]
-        text = self.template.render(escaped, escape(tools))
+        text = self.template.render(escape(self._with_fields(messages, tools)), escape(tools))
         ids = self._continued_ids(messages, text) or self.controls.encode(text)
         lead = self.format.lead if direct else ""
         return Prompt(text + lead, ids + self.controls.encode(lead, continuing=True))
@@ -218,18 +232,49 @@ class Codec:
         for message in reversed(messages):
             reply = message["content"]
             if isinstance(reply, SampledText) and reply.codec is self:
-                known = reply.prompt.text + self.controls.escape(reply)
-                if text.startswith(known):
-                    return reply.prompt.ids + reply.ids + self.controls.encode(text[len(known) :], continuing=True)
+                for written in (self.controls.escape(reply), reply):  # as content, or written again from its fields
+                    known = reply.prompt.text + written
+                    if text.startswith(known):
+                        rest = self.controls.encode(text[len(known) :], continuing=True)
+                        return reply.prompt.ids + reply.ids + rest
         return None
 
+    def _with_fields(self, messages: list[Message], tools: list[Any] | None) -> list[Message]:
+        """`messages`, with the reasoning and the calls of each reply in the fields where this template expects them."""
+        prepared = [self._with_reasoning_field(with_parsed_arguments(message)) for message in messages]
+        for place, (message, following) in enumerate(pairwise(messages)):
+            calling = self._as_calls(message, tools) if following["role"] == "tool" else None
+            if calling:
+                exchange = with_named_results(for_template(calling, self.format), messages[place + 1 :])
+                prepared[place : place + len(exchange)] = exchange
+        return prepared
+
     def _with_reasoning_field(self, message: Message) -> Message:
-        """`message`, with the reasoning of a sampled reply in the field where this template expects it."""
         reply = message["content"]
-        reasoned = isinstance(reply, SampledText) and reply.answer != reply and message["role"] == "assistant"
-        if reasoned and self.format.has_reasoning_field:
-            return message | reasoned_message(reply.reasoning, reply.answer)
+        if message["role"] != "assistant" or not self.format.has_reasoning_field:
+            return message
+        if isinstance(reply, SampledText) or (self.format.has_channels and split_channels(reply)):
+            reasoning, answer = self._parts(reply)
+            if answer != reply:
+                return message | reasoned_message(reasoning, answer)
         return message
+
+    def _as_calls(self, message: Message, tools: list[Any] | None) -> Message | None:
+        """A reply whose text holds calls, as a log would have it, if this template needs the calls as a field."""
+        if not (tools and self.calls.needed) or message["role"] != "assistant" or message.get("tool_calls"):
+            return None
+        reasoning, answer = self._parts(message["content"])
+        calling = self.calls.reply(reasoning, answer)
+        return message | calling if calling else None
+
+    def _parts(self, reply: str) -> tuple[str, str]:
+        """The reasoning and the answer of an earlier reply, which may have lost its ids or come from another model."""
+        if isinstance(reply, SampledText):
+            return reply.reasoning, reply.answer
+        reasoning, answer = split_reasoning(reply)
+        if answer == reply and self.format.after_reasoning in reply:
+            return self.format.split(reply)
+        return reasoning, answer
 
     def _reply_ids(self, escaped: str, stopped: bool = True) -> list[int]:
         ids = self.controls.encode(escaped, continuing=True)

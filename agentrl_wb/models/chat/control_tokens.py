@@ -12,8 +12,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from ...core.text import REASONING_MARKS
 from ...core.util.errors import UsageError
-from .reply_format import REASONING_MARKS
 
 # Unicode reserves its noncharacters for uses like these two.
 _HIDDEN = "\ufdd0"  # stands on both sides of the id of a control string in content

@@ -11,13 +11,14 @@ from typing import Any
 from ...core.call_messages import with_calls_as_text, with_parsed_arguments
 from ...core.prefixes import shared_length
 from ...core.text import Message, split_reasoning
-from .reply_format import ReplyFormat, reasoned_message
-from .template import ANSWER, QUESTION, Template
+from .reply_format import ReplyFormat
+from .template import ANSWER, QUESTION, Template, reasoned_message
 
 # %% ../../../nbs/models/chat/04_demonstrations.ipynb #e96b1b4c
 def for_template(message: Message, format: ReplyFormat) -> Message:
     reasoning, answer = split_reasoning(message["content"])
-    if message["role"] == "assistant" and reasoning and format.has_reasoning_field:
+    has_field = format.has_reasoning_field or (message.get("tool_calls") and format.reasons_before_calls)
+    if message["role"] == "assistant" and reasoning and has_field:
         message = message | reasoned_message(reasoning, answer)
     return with_parsed_arguments(message)
 
@@ -34,6 +35,8 @@ def written_reply(
 ) -> str:
     """What follows `prompt`, which is the rendered `history`, if the model writes `reply`. It may run past its end."""
     reasoning, answer = split_reasoning(reply["content"])
+    if reasoning and not answer and reply["content"].rstrip().endswith(reasoning):
+        return format.join(reply["content"], reasoning, "")  # it was cut inside its reasoning
     whole = template.render([*history, for_template(reply, format)], tools, prompt=False)
     if whole.startswith(prompt) and reasoning in whole.removeprefix(prompt):
         return whole.removeprefix(prompt)
