@@ -6,6 +6,7 @@
 __all__ = ['CallFields', 'with_named_results']
 
 # %% ../../../nbs/models/chat/06_call_fields.ipynb #efe93960
+from functools import cached_property
 from itertools import takewhile
 
 from ...core.text import Message
@@ -19,11 +20,25 @@ class CallFields:
 
     def __init__(self, template: Template, controls: Controls) -> None:
         self._template = template
-        self.needed = template.calls_are_readable and not self._takes_text(controls)
-        self._is_untyped = any(call.xml for call in find_calls(template.after_question(calling_message())))
+        self._controls = controls
+
+    @cached_property
+    def needed(self) -> bool:
+        """Whether a call as a message's content would give other text or tokens than its field gives."""
+        if not self._template.calls_are_readable:
+            return False
+        render = self._template.after_question
+        reply = calling_message()
+        result = result_of(reply["tool_calls"][0])
+        from_field = render(reply, result)
+        before, _, after = render({"role": "assistant", "content": ANSWER}, result).partition(ANSWER)
+        call_text = self._controls.escape(from_field.removeprefix(before).removesuffix(after).strip())
+        return render({"role": "assistant", "content": call_text}, result) != from_field
 
     def ending(self) -> str:
         """What the template writes between a reply's last call and the first result."""
+        if not self._template.takes_tools:
+            return ""
         reply = calling_message(count=2)
         text = self._template.after_question(reply, *map(result_of, reply["tool_calls"]))
         text = text.partition(RESULT)[0]
@@ -44,15 +59,9 @@ class CallFields:
         thought = f"<think>{reasoning}</think>" if reasoning else ""
         return {"role": "assistant", "content": thought + text_beside_calls(answer), "tool_calls": tool_calls}
 
-    def _takes_text(self, controls: Controls) -> bool:
-        """Whether a call as a message's content gives the very text and tokens that its field gives."""
-        reply = calling_message()
-        result = result_of(reply["tool_calls"][0])
-        plain = {"role": "assistant", "content": ANSWER}
-        from_field = self._template.after_question(reply, result)
-        before, _, after = self._template.after_question(plain, result).partition(ANSWER)
-        call_text = controls.escape(from_field.removeprefix(before).removesuffix(after))
-        return self._template.after_question(plain | {"content": call_text}, result) == from_field
+    @cached_property
+    def _is_untyped(self) -> bool:
+        return any(call.xml for call in find_calls(self._template.after_question(calling_message())))
 
 # %% ../../../nbs/models/chat/06_call_fields.ipynb #901c3b3e
 def with_named_results(reply: Message, following: list[Message]) -> list[Message]:

@@ -6,6 +6,7 @@
 __all__ = ['for_template', 'written_reply']
 
 # %% ../../../nbs/models/chat/04_demonstrations.ipynb #314e59cf
+import re
 from typing import Any
 
 from ...core.call_messages import with_calls_as_text, with_parsed_arguments
@@ -16,10 +17,14 @@ from .template import ANSWER, QUESTION, Template, reasoned_message
 
 # %% ../../../nbs/models/chat/04_demonstrations.ipynb #e96b1b4c
 def for_template(message: Message, format: ReplyFormat) -> Message:
-    reasoning, answer = split_reasoning(message["content"])
-    has_field = format.has_reasoning_field or (message.get("tool_calls") and format.reasons_before_calls)
-    if message["role"] == "assistant" and reasoning and has_field:
+    text = message["content"]
+    reasoning, answer = split_reasoning(text) if message["role"] == "assistant" else ("", text)
+    if not reasoning:
+        return with_parsed_arguments(message)
+    if format.has_reasoning_field or (message.get("tool_calls") and format.reasons_before_calls):
         message = message | reasoned_message(reasoning, answer)
+    elif format.after_reasoning not in text:
+        message = message | {"content": format.marked(reasoning, answer)}
     return with_parsed_arguments(message)
 
 # %% ../../../nbs/models/chat/04_demonstrations.ipynb #e9e36b43
@@ -27,7 +32,9 @@ def _opening(template: Template) -> str:
     """The end of a prompt that a finished conversation does not have."""
     prompt = template.render([QUESTION])
     finished = template.render([QUESTION, {"role": "assistant", "content": ANSWER}], prompt=False)
-    return prompt[shared_length(prompt, finished) :]
+    shared = prompt[: shared_length(prompt, finished)]
+    whole_tags = re.sub(r"<[^<>]*\Z", "", shared)  # <think> and </think> share their first character
+    return prompt.removeprefix(whole_tags)
 
 
 def written_reply(

@@ -6,6 +6,7 @@
 __all__ = ['Marks', 'ReplyFormat']
 
 # %% ../../../nbs/models/chat/01_reply_format.ipynb #7cbcf000
+from functools import cached_property
 from typing import NamedTuple
 
 from ...core.call_formats.channels import split_channels
@@ -38,6 +39,7 @@ class ReplyFormat:
     """How a template writes the assistant's reply."""
 
     def __init__(self, template: Template) -> None:
+        self._template = template
         answer = {"role": "assistant", "content": ANSWER}
         prompt = template.render([QUESTION])
         before_answer, _, last_ending = template.render([QUESTION, answer], prompt=False).partition(ANSWER)
@@ -47,8 +49,6 @@ class ReplyFormat:
         reasoned = template.render([QUESTION, reasoned_message(THOUGHT, ANSWER)], prompt=False)
         _, _, after_thought = reasoned.partition(THOUGHT)
         self.has_reasoning_field = ANSWER in after_thought
-        thinking_call = calling_message() | reasoned_message(THOUGHT, "")
-        self.reasons_before_calls = THOUGHT in template.after_question(thinking_call)
         self._marks = _reasoning_marks(prompt, reasoned, template.source())
         self._usual_marks = _known_marks(prompt)
         opening, closing = self._marks[0]
@@ -58,6 +58,11 @@ class ReplyFormat:
         left_open = not opening and closing not in lead  # the prompt opens reasoning, and nothing closes it
         self.lead = closing if left_open else lead.strip(" ")
         self.has_channels = split_channels(lead + ANSWER) == ("", ANSWER)
+
+    @cached_property
+    def reasons_before_calls(self) -> bool:
+        """Whether a reply with calls has a field for reasoning. In some of Gemma 4's templates no other reply has."""
+        return THOUGHT in self._template.after_question(calling_message() | reasoned_message(THOUGHT, ""))
 
     def split(self, text: str, prompt: str | None = None) -> tuple[str, str]:
         """The reasoning and the answer of a reply to `prompt`. Reasoning that was never closed leaves no answer."""
@@ -88,10 +93,14 @@ class ReplyFormat:
             return self.lead + text
         if not answer and reasoning not in text:
             answer = text
+        marked = self.marked(reasoning, answer)
+        return marked if answer else marked.removesuffix(closing)
+
+    def marked(self, reasoning: str, answer: str) -> str:
+        """`reasoning` between this template's marks, and then `answer`."""
+        opening, closing = self._marks[0]
         if opening[-1:].isalpha():
             opening += "\n"  # Gemma's mark ends in a word
-        if not answer:
-            return opening + reasoning
         return opening + reasoning + closing + answer
 
     def _starts_with_lead(self, text: str) -> bool:

@@ -19,6 +19,7 @@ from ...core.call_messages import call_text, name_and_arguments, with_calls_as_t
 from ...core.records import Message
 from ...core.tool_calls import ANY_FORMAT, TEXT_PROTOCOL, find_calls, from_first_call, unmarked
 from ...core.util.errors import UsageError
+from .content_parts import roles_in_parts, with_parts
 
 QUESTION = {"role": "user", "content": "@question@"}
 ANSWER = "@answer@"
@@ -130,9 +131,8 @@ class Template:
         self._source = self.kwargs.pop("chat_template", None if tokenizer.chat_template else _PLAIN)
         self._foldings: dict[Any, int] = {}
         self._shown_calls: dict[Any, str] = {}
-        self._in_parts = False
-        if QUESTION["content"] not in self._attempt([QUESTION]):
-            self._in_parts = True  # vision templates want content as a list of typed parts
+        self._in_parts: set[str] = set()  # so that the next line's probes are rendered as they are
+        self._in_parts = roles_in_parts(self._attempt)
         self.takes_tools = "@tool@" in self._attempt([QUESTION], _probe_tools("@tool@", {}))
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = True) -> str:
@@ -231,8 +231,7 @@ class Template:
         raise UsageError(f"{self._cannot_render(messages)}: it drops some. Use another template or other roles.")
 
     def _apply(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = True) -> str:
-        if self._in_parts:
-            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+        messages = with_parts(messages, self._in_parts)
         try:
             source = _CLOCK + self.source(tools)
             return self.tokenizer.apply_chat_template(
