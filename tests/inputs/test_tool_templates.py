@@ -258,3 +258,19 @@ def test_transformers_reads_the_same_calls(name):
     text = codec.decode(call.token_ids)
     theirs = add_response_schema(codec.tokenizer).parse_response(text, prefix=prompt)["tool_calls"]
     assert_same_calls(find_calls(text), [(item["function"]["name"], item["function"]["arguments"]) for item in theirs])
+
+
+def test_a_template_like_functiongemmas_gets_the_name_of_each_result():
+    source = (
+        "{{ tools | tojson }}{% for m in messages %}{% if m.role == 'tool' %}"
+        "{{ m.name or raise_exception('A result needs a name.') }}={{ m.content }};"
+        "{% else %}{{ m.role }}: {{ m.content }}{% for c in m.tool_calls or [] %}"
+        "<start_function_call>call:{{ c.function.name }}{{ c.function.arguments | tojson }}<end_function_call>"
+        "{% else %}{{ eos_token }}{% endfor %}{% endif %}{% endfor %}"
+    )
+    codec = Codec(tokenizer_for("gemma3"), {"chat_template": source})
+    results = [{"role": "tool", "tool_call_id": f"call0000{number}", "content": str(number)} for number in (1, 0)]
+    assert codec.prompt([QUESTION, calling([("a", {}), ("b", {})]), *results], TOOLS).text.endswith("b=1;a=0;")
+    reply = sampled(codec, [QUESTION], "<start_function_call>call:double{number:21}<end_function_call>")
+    history = [QUESTION, {"role": "assistant", "content": reply}, *results_of(reply)]
+    assert codec.prompt(history, TOOLS).text.endswith("<end_function_call>double=42;")

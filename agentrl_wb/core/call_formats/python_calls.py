@@ -44,7 +44,7 @@ def _literal(tokens: list[str]) -> Any:
 
 def _value(cursor: Cursor) -> Any:
     """The value that comes next: one token, or all up to the bracket that closes it."""
-    tokens = []
+    tokens: list[str] = []
     depth = 0
     while depth > 0 or not tokens:
         token = cursor.expect(_TOKEN, "the end of a value")[1]

@@ -27,11 +27,11 @@ _FORMS = (
     rf"""[{{,]\s*+["']?{_NAME_KEY}["']?\s*+:\s*+["']{_NAMESPACE}NAME["']""",  # {"tool": "add"}
     r"""\{\s*+["']NAME["']\s*+:\s*+\{""",  # {"add": {"a": 1}}
     r"""<NAME>(?s:.{0,2000})</NAME>|^<NAME(?: \w++=["'][^<>]{0,2000}+|/)>""",  # <add a="1"/>
-    r"""<[\w:]{0,20}(?:tool|function|call|invoke|action)\w{0,20}+(?: \w++)?[=:]["']?NAME(?![\w.-])""",  # <tool name="add">
+    r"""<[\w:]{0,20}(?:tool|function|call|invoke|action)\w{0,20}+(?: \w++)?[=:]["']?NAME(?![\w.-])""",  # <tool="add">
     r"<[\w:]{0,20}(?:tool|function|invoke|action)\w{0,20}+>\s*+(?:<name>)?NAME\s*+[<({\n]",  # <tool>add</tool>
     rf"<[|\uff5c][^<>\n]{{1,40}}[|\uff5c]>\s*+{_NAMESPACE}NAME\s*+[<(\[{{]",  # after a special token
     r"to=functions\.NAME\b|\A\s*+to=NAME\b|call:NAME\{",  # gpt-oss and Gemma, with their special tokens stripped
-    r"\[NAME\((?:\w++=.*)?\)\]\s*+\Z",  # LFM, likewise
+    r"\[NAME\((?:\w++=.{0,500})?\)\]\s*+\Z",  # LFM, likewise
 )
 
 # %% ../../../nbs/envs/tools/02_near_misses.ipynb #7ff854d6

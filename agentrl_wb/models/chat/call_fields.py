@@ -35,6 +35,15 @@ class CallFields:
         call_text = self._controls.escape(from_field.removeprefix(before).removesuffix(after).strip())
         return render({"role": "assistant", "content": call_text}, result) != from_field
 
+    @cached_property
+    def needs_names(self) -> bool:
+        """Whether a result is lost unless it has the name of its tool, as in FunctionGemma's template."""
+        reply = calling_message()
+        named = result_of(reply["tool_calls"][0])
+        nameless = {field: value for field, value in named.items() if field != "name"}
+        render = self._template.after_question
+        return RESULT in render(reply, named) and RESULT not in render(reply, nameless)
+
     def ending(self) -> str:
         """What the template writes between a reply's last call and the first result."""
         if not self._template.takes_tools:
@@ -67,8 +76,9 @@ class CallFields:
 def with_named_results(reply: Message, following: list[Message]) -> list[Message]:
     """`reply`, and the results of its calls, which are at the start of `following`."""
     results = takewhile(lambda message: message["role"] == "tool", following)
-    named = [
-        result | {"tool_call_id": call["id"], "name": result.get("name") or call["function"]["name"]}
-        for call, result in zip(reply["tool_calls"], results, strict=False)
-    ]
+    by_id = {call["id"]: call for call in reply["tool_calls"] if call.get("id")}
+    named = []
+    for in_place, result in zip(reply["tool_calls"], results, strict=False):
+        call = by_id.get(result.get("tool_call_id"), in_place)
+        named.append(result | {"tool_call_id": call.get("id"), "name": result.get("name") or call["function"]["name"]})
     return [reply, *named]

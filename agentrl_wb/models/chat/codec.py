@@ -243,9 +243,13 @@ class Codec:
         """`messages`, with the reasoning and the calls of each reply in the fields where this template expects them."""
         prepared = [self._with_reasoning_field(with_parsed_arguments(message)) for message in messages]
         for place, (message, following) in enumerate(pairwise(messages)):
-            calling = self._as_calls(message, tools) if following["role"] == "tool" else None
+            if following["role"] != "tool":
+                continue
+            calling = self._as_calls(message, tools)
             if calling:
-                exchange = with_named_results(for_template(calling, self.format), messages[place + 1 :])
+                prepared[place] = for_template(calling, self.format)
+            if calling or (message.get("tool_calls") and self.calls.needs_names):
+                exchange = with_named_results(prepared[place], messages[place + 1 :])
                 prepared[place : place + len(exchange)] = exchange
         return prepared
 
