@@ -38,6 +38,8 @@ from .selection import engine_support, load_for_engines, select_engine
 from .served.serving import CheckedVllm
 from .weighted_gradient import weighted_gradient
 from .weights import adapters
+from .weights.adapter_names import text_only_paths
+from .weights.loading import Base
 from ..run_folder.version_1 import Version1
 
 _T = TypeVar("_T")
@@ -45,7 +47,10 @@ _T = TypeVar("_T")
 # %% ../../nbs/models/12_policy.ipynb #ffe9b6d5
 def _settings(policy: "Policy") -> dict[str, Any]:
     """`weights` identify the starting point of a run, and `options` are the keywords to load its result with."""
-    targets = Version1()(sorted(policy.lora.target_modules))  # a long list becomes the hash that saved runs hold
+    names = policy.lora.target_modules or ()
+    if policy.backend == "transformers":
+        names = text_only_paths(names, policy.base.model)
+    targets = Version1()(sorted(names))  # a long list becomes the hash that saved runs hold
     lora = {"rank": policy.lora.r, "alpha": policy.lora.lora_alpha, "targets": targets}
     weights: dict[str, Any] = {"model": policy.name, "digest": policy.base.digest}
     weights |= {"adapter": policy.version, "lora": lora}
@@ -92,9 +97,20 @@ def _check_assignment(policy: "Policy", name: str, value: Any) -> None:
     if name in ("temperature", "max_new_tokens", "max_context", "stop"):
         raise UsageError(f"A policy has no {name}. Pass sampling=wb.Sampling({name}=...) where episodes are played.")
 
+# %% ../../nbs/models/12_policy.ipynb #53305645
+def _warn_of_frozen_experts(base: Base) -> None:
+    experts = adapters.fused_experts(base.model)
+    if experts:
+        log.warning(
+            "A new adapter leaves the fused experts of %s frozen. To train them, pass an adapter= that was made with "
+            "peft.LoraConfig(target_parameters=%s).",
+            base.name,
+            experts,
+        )
+
 # %% ../../nbs/models/12_policy.ipynb #b5f26a8b
 class Policy(Sampler):
-    """A causal language model from the hub or a folder, optionally with a PEFT `adapter` folder.
+    """A causal language or vision-language model, from the hub or a folder, with any PEFT `adapter` folder.
 
     Training adds LoRA of `lora_rank` to the top `lora_layers` share of the blocks, unless it has an adapter already.
     `template_kwargs` go to the chat template. `packing="rows"` turns the token tree off. `pass_tokens` is the size
@@ -169,13 +185,13 @@ class Policy(Sampler):
             modules = self.base.model
             self.lora = adapters.lora_config(self.base, lora_rank, lora_layers)
         else:
-            modules = adapters.load_adapter(self.base, folder)
-            self.lora = modules.peft_config["default"]
+            modules, self.lora = adapters.load_adapter(self.base, folder)
 
         samples_locally = self.sampler == "local"
         self._vllm = None
         if not samples_locally:
-            self._vllm = CheckedVllm(self.base, self.sampler, self.lora, wanted.engine_kwargs, plan.vllm_share)
+            lora = self._lora_of(modules)
+            self._vllm = CheckedVllm(self.base, self.sampler, lora, wanted.engine_kwargs, plan.vllm_share)
         self.support = engine_support(self.base, packing == "auto", samples_locally)
         self._bind(modules)
 
@@ -185,6 +201,10 @@ class Policy(Sampler):
         self._activations = activations
         bound = BoundModel(self.base, model, self.codec, self.budget)
         self.engine = select_engine(bound, self.support, self._vllm, self.gradient_checkpointing)
+
+    def _lora_of(self, model: Any) -> Any:
+        """The configuration of the adapter in the module tree `model`, or of the new one that it would get."""
+        return self.lora if model is self.base.model else model.peft_config["default"]
 
     def _reusing(self, activations: ActivationCache | None) -> "Policy":
         """A view of this policy whose `session` adds to `activations`, and whose `scores` reuse them."""
@@ -228,7 +248,9 @@ class Policy(Sampler):
     def trainable(self, seed: int = 0) -> "Policy":
         """A policy on the same base with an adapter of its own: a copy of this one's, or a new one from `seed`."""
         weights = None if self.model is self.base.model else adapters.get_weights(self.model)
-        model = adapters.attach(self.base, self.lora, seed, weights, self.gradient_checkpointing)
+        if weights is None:
+            _warn_of_frozen_experts(self.base)
+        model = adapters.attach(self.base, self._lora_of(self.model), seed, weights, self.gradient_checkpointing)
         twin = copy.copy(self)
         twin._bind(model)
         return twin

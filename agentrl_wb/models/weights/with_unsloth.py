@@ -95,13 +95,13 @@ def standby_share(card_bytes: float) -> float:
 _BLOCK_AND_KIND = re.compile(r"\.(\d+)\.(?:.*\.)?(\w+)$")
 
 
-def _targets(config: Any) -> dict[str, Any]:
+def _targets(config: Any, has_tower: bool = False) -> dict[str, Any]:
     """unsloth's keywords for the layers that a peft `config` adapts."""
     names = config.target_modules
     if isinstance(names, str):  # a pattern
         return {"target_modules": names, "layers_to_transform": config.layers_to_transform}
     matches = list(filter(None, map(_BLOCK_AND_KIND.search, names)))
-    if not matches or len(matches) < len(names):  # they are kinds already
+    if has_tower or not matches or len(matches) < len(names):  # in the last two cases they are kinds already
         return {"target_modules": sorted(names), "layers_to_transform": config.layers_to_transform}
     blocks = {int(match[1]) for match in matches}
     kinds = {match[2] for match in matches}
@@ -153,7 +153,7 @@ def set_unsloth_checkpointing(model: Any, placement: Placement, checkpointing: b
     _spare_frozen_blocks(model)
 
 # %% ../../../nbs/models/weights/03_with_unsloth.ipynb #7d5c85b1
-_UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "alora_invocation_tokens")
+_UNSUPPORTED = ("use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "use_bdlora", "target_parameters")
 
 
 def add_unsloth_lora(model: Any, placement: Placement, config: Any, seed: int, checkpointing: bool) -> Any:
@@ -169,9 +169,10 @@ def add_unsloth_lora(model: Any, placement: Placement, config: Any, seed: int, c
             lora_alpha=config.lora_alpha,
             use_rslora=config.use_rslora,
             lora_dropout=0.0,
+            target_parameters=[],  # or unsloth would add the fused experts, which `config` does not name
             use_gradient_checkpointing="unsloth",
             random_state=seed % 2**32,
-            **_targets(config),
+            **_targets(config, has_tower=hasattr(model.config, "vision_config")),
         )
     set_unsloth_checkpointing(model, placement, checkpointing)
     return model
