@@ -102,6 +102,14 @@ def test_an_adapter_from_the_text_only_class_loads(kind, tmp_path):
     assert agree(policy, peft.PeftModel.from_pretrained(stock(folder), tmp_path / "ours"))
 
 
+def test_peft_refuses_our_adapter_on_the_text_only_class(tmp_path):
+    """It would otherwise load an adapter that does nothing."""
+    folder = checkpoint("llama4", num_hidden_layers=3)
+    load(folder, lora_layers=1.0).save(tmp_path)
+    with pytest.raises(ValueError, match="not found in the base model"):
+        peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(folder), tmp_path)
+
+
 def test_an_adapter_with_vision_weights_keeps_them(tmp_path):
     folder = checkpoint("llava")
     published(stock(folder), tmp_path / "theirs", target_modules="all-linear")
@@ -274,6 +282,15 @@ def test_an_accepted_option_acts_as_in_peft(option, tmp_path):
     run = trainer(policy, tmp_path / "run").fit(1, progress=False)
     assert run.metrics["logprob_gap/max"].max() < 1e-3
     assert agree(run.policy(), peft.PeftModel.from_pretrained(stock(folder), run.dir / "adapter"))
+    assert agree(run.policy(), stock(run.export(tmp_path / "merged")))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_merging_into_tied_embeddings_leaves_the_output_layer_alone(tmp_path):
+    folder = checkpoint("llama", tie_word_embeddings=True)
+    theirs = published(stock(folder), tmp_path / "theirs", target_modules=["embed_tokens"])
+    theirs.save_pretrained(tmp_path / "theirs", save_embedding_layers=False)
+    run = trainer(load(folder, tmp_path / "theirs"), tmp_path / "run").fit(1, progress=False)
     assert agree(run.policy(), stock(run.export(tmp_path / "merged")))
 
 

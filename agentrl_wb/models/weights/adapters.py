@@ -29,6 +29,7 @@ from .adapter_names import adapts_single_experts, paths_in, renamed, retargeted
 from .adapter_options import turn_off_training_options, why_not_plain_lora
 from .loading import Base
 from .lora import streamline
+from .vision_wrappers import has_text_only_class
 from .with_unsloth import add_unsloth_lora, set_unsloth_checkpointing
 
 _CONFIG = "adapter_config.json"
@@ -188,7 +189,9 @@ def attach(
         model = add_unsloth_lora(modules, base.placement, config, seed, checkpointing)
     else:
         model = _add_peft_lora(modules, config, seed)
-        if fused_experts(base.model):  # peft shortens a long list to names like `up_proj`, which include the experts
+        if fused_experts(base.model) or has_text_only_class(base.model.config):
+            # peft shortens a long list to names like `up_proj`. On loading, those would also match the experts, or
+            # the layers of the text-only class, for which the file has no weights.
             config.target_modules = set(model.targeted_module_names)
         if checkpointing:
             enable_checkpointing(base, model)

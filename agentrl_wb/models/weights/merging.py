@@ -7,6 +7,7 @@ __all__ = ['save_merged']
 
 # %% ../../../nbs/models/weights/11_merging.ipynb #c3a43b96
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,6 +17,14 @@ from .model_config import NO_HUB_CODE, load_config
 from .vision_wrappers import auto_class, copy_processor, is_wrapper, load_tokenizer
 
 # %% ../../../nbs/models/weights/11_merging.ipynb #f8e28b10
+def _untie_head(model: Any) -> None:
+    """Give the output layer its own matrix, so that merging an adapter into the embeddings leaves it alone."""
+    head = model.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    for config in (model.config, model.config.get_text_config(decoder=True)):
+        config.tie_word_embeddings = False
+
+
 def save_merged(name: str, adapter: Path, folder: Path, dtype: str) -> None:
     """Write the model `name` with `adapter` added, and its tokenizer and processor."""
     import peft
@@ -25,6 +34,8 @@ def save_merged(name: str, adapter: Path, folder: Path, dtype: str) -> None:
         base = auto_class(config).from_pretrained(name, config=config, dtype=torch.float32, **NO_HUB_CODE)
         tokenizer = load_tokenizer(name, config)
     lora, weights = adapters.read_adapter(adapter)
+    if any(".lora_embedding_" in weight_name for weight_name in weights):
+        _untie_head(base)
     with torch.random.fork_rng(devices=[]):  # peft draws weights, which the saved ones then replace
         model = peft.get_peft_model(base, adapters.fitted_config(lora, weights, base))
     adapters.set_weights(model, weights)
