@@ -1,11 +1,13 @@
-"""Tiny random checkpoints of vision-language models and mixtures of experts, saved as such models are published."""
+"""Tiny random checkpoints of vision-language models and mixtures of experts, saved as such models are published.
+
+transformers is imported only where it is used, since unsloth has to come before it.
+"""
 
 import shutil
 from functools import cache
 from pathlib import Path
 
 import torch
-import transformers
 from helpers import tiny_model
 
 from agentrl_wb.run_folder.shipped import POCKET
@@ -64,6 +66,8 @@ MIXTURES = {
 @cache
 def checkpoint(kind, **settings):
     """A folder with a tiny model of this `model_type`, and the pocket model's tokenizer."""
+    import transformers
+
     if kind not in WRAPPERS:
         return tiny_model(kind, tokenizer_of=POCKET, **MIXTURES.get(kind, {}) | settings)
     text, vision = WRAPPERS[kind]
@@ -83,5 +87,7 @@ def copy_of(kind, folder):
 
 def stock(folder):
     """The model in `folder`, as the class that its configuration names."""
+    import transformers
+
     (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
     return getattr(transformers, name).from_pretrained(folder, dtype=torch.float32)

@@ -13,6 +13,7 @@ from statistics import mean
 import pytest
 import torch
 from counting import LIMIT, Uneven, likelihood_gradient, row_tokens
+from families import checkpoint
 from helpers import SMOL, Chat, Guess, flat, is_checkpointing, perturbed, sampled_logprobs, tiny_model
 from machines import CARD_24, H100, T4, pretend
 from replaying import recording, replaying
@@ -25,6 +26,7 @@ from agentrl_wb.core.sampler import Request
 from agentrl_wb.models.served import probes, vllm_clients
 from agentrl_wb.models.served.serving import engine_conflict
 from agentrl_wb.models.weights import backends
+from agentrl_wb.models.weights.with_unsloth import import_unsloth
 
 SETUPS = {
     "unsloth": ("unsloth", {"backend": "unsloth", "gradient_checkpointing": True}),
@@ -314,3 +316,17 @@ def test_a_run_outlives_its_server(server, train, monkeypatch):
     run = trainer().fit(2, progress=False)
     assert run.metrics["step"].tolist() == [1, 2] and gap(restored, run.rollouts(2)) < tolerance(restored)
     assert math.isfinite(first.fit(3, progress=False).metrics["loss"].iloc[-1])  # the old trainer reconnects too
+
+
+@pytest.mark.unsloth
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gemma3"])
+def test_unsloth_adapts_neither_experts_nor_a_tower(kind, tmp_path):
+    import_unsloth(backends.Placement("cpu", "float32"))
+    policy = perturbed(wb.Policy(checkpoint(kind), backend="unsloth", dtype="float32", lora_layers=1.0))
+    policy.save(tmp_path)
+    names = load_file(tmp_path / "adapter_model.safetensors")
+    adapted = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in names}
+    assert adapted == set(policy.lora.target_modules)
+    rollouts = wb.rollout(policy, Chat(2), 2, 1, sampling=SHORT)
+    plain = wb.Policy(policy.name, adapter=tmp_path, backend="transformers", dtype="float32")
+    assert flat(plain.logprobs(rollouts)) == pytest.approx(sampled_logprobs(rollouts), abs=1e-3)

@@ -225,6 +225,15 @@ def test_adapters_on_the_experts_leave_each_other_and_the_base_alone(tmp_path):
     assert agree(base, stock(folder)) and edits == [weight._version for weight in base.model.parameters()]
 
 
+def test_a_role_trains_its_own_copy_of_an_adapter_on_the_experts(tmp_path):
+    folder = checkpoint("olmoe")
+    published(stock(folder), tmp_path / "theirs", target_modules=[], target_parameters=["mlp.experts.down_proj"])
+    policy = load(folder, tmp_path / "theirs")
+    role = wb.rollout(policy, Chat(1), 1, 1, sampling=SHORT).episodes[0].calls[0].name
+    run = trainer(policy, tmp_path / "run", roles=[role]).fit(1, progress=False)
+    assert run.role(role).version != run.policy().version == policy.version
+
+
 def test_an_adapter_on_every_dense_layer_does_not_gain_the_experts(tmp_path):
     folder = checkpoint("deepseek_v3", num_hidden_layers=3)
     run = trainer(load(folder, lora_layers=1.0), tmp_path / "run").fit(1, progress=False)

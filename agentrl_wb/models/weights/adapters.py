@@ -280,6 +280,8 @@ def _attach_to_fused_experts(base: Base, config: Any, weights: dict[str, torch.T
     """As `attach`, for an adapter with weights for each single expert, which peft joins."""
     import peft
 
+    if base.placement.backend == "unsloth":
+        raise UsageError('it adapts single experts. Load it with backend="transformers".')
     for option in ("use_rslora", "rank_pattern", "alpha_pattern"):  # peft would give the joined ones another scale
         if getattr(config, option):
             raise UsageError(f"it sets {option} on single experts, which are fused here. {_MERGE_IT}")

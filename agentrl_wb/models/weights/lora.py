@@ -23,6 +23,11 @@ def lora_forward(layer: Any, x: Tensor) -> Tensor:
     return y.view(*x.shape[:-1], y.shape[-1])
 
 # %% ../../../nbs/models/weights/07_lora.ipynb #25ba95a0
+def _is_switched(layer: Any) -> bool:
+    """Whether peft has turned the adapter off, merged it, or chosen another."""
+    return layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]
+
+
 def adapts_parameter(layer: Any) -> bool:
     """Whether `layer` is peft's wrapper for one of `target_parameters`."""
     return "base_layer" in layer._modules and hasattr(layer, "parameter_name")
@@ -30,7 +35,7 @@ def adapts_parameter(layer: Any) -> bool:
 
 def parameter_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
     """The output of a peft `layer` that adapts a parameter."""
-    if _is_unusual(layer):
+    if _is_switched(layer):
         return type(layer).forward(layer, *args, **kwargs)
     parameters = layer.get_base_layer()._parameters
     frozen = parameters[layer.parameter_name]
@@ -40,10 +45,6 @@ def parameter_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
     finally:
         parameters[layer.parameter_name] = frozen
 
-
-def _is_unusual(layer: Any) -> bool:
-    return layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]
-
 # %% ../../../nbs/models/weights/07_lora.ipynb #324bcdff
 def is_plain(layer: Any) -> bool:
     """Whether `layer` is an ordinary linear one with ordinary LoRA."""
@@ -52,7 +53,7 @@ def is_plain(layer: Any) -> bool:
 
 
 def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs or _is_unusual(layer):
+    if args or kwargs or _is_switched(layer):
         return type(layer).forward(layer, x, *args, **kwargs)
     return lora_forward(layer, x)
 

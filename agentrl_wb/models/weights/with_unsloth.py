@@ -101,7 +101,7 @@ def _targets(config: Any, has_tower: bool = False) -> dict[str, Any]:
     if isinstance(names, str):  # a pattern
         return {"target_modules": names, "layers_to_transform": config.layers_to_transform}
     matches = list(filter(None, map(_BLOCK_AND_KIND.search, names)))
-    if has_tower or not matches or len(matches) < len(names):  # in the last two cases they are kinds already
+    if has_tower or not matches or len(matches) < len(names):  # names that do not match are kinds already
         return {"target_modules": sorted(names), "layers_to_transform": config.layers_to_transform}
     blocks = {int(match[1]) for match in matches}
     kinds = {match[2] for match in matches}
