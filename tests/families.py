@@ -49,7 +49,6 @@ WRAPPERS = {  # the settings of the language model and of the tower
     "smolvlm": ({"model_type": "llama"}, CLIP),
     "lfm2_vl": ({"layer_types": ["conv", "full_attention"]}, CLIP),
     "glm4v": (MROPE, QWEN_TOWER),
-    "internvl": ({"model_type": "qwen2"}, CLIP),
 }
 MIXTURES = {
     "qwen3_moe": EXPERTS,

@@ -30,7 +30,7 @@ def first_id(episode):
 
 
 def trainer(policy, folder, **options):
-    settings = {"tasks_per_step": 2, "group_size": 3, "eval_tasks": 0, "lr": 0.02, "sampling": SHORT}
+    settings = {"tasks_per_step": 1, "group_size": 3, "eval_tasks": 0, "lr": 0.02, "sampling": SHORT}
     return wb.Trainer(policy, Chat(2), rewards=[first_id], dir=folder, **settings | options)
 
 

@@ -74,7 +74,7 @@ def _moved_pattern(pattern: dict[str, Any], targets: dict[str, str]) -> dict[str
 def retargeted(config: Any, paths: dict[str, str], model: Any) -> Any:
     """A copy of the peft `config` that adapts the layers at the values of `paths` as it adapted those at the keys."""
     modules = {}
-    parameters = {}
+    parameters: dict[str, str] = {}
     for old, new in paths.items():
         names = _target_parameters(config, old, model.get_submodule(new))
         parameters |= {f"{old}.{name}": f"{new}.{name}" for name in names}
