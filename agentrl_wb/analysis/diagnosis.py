@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from statistics import fmean, variance
 from typing import Any
 
-from .metrics import PATIENCE, no_signal
+from .metrics import PATIENCE, many_cut_replies, no_signal
 from ..core.html import render
 
 _Rows = Sequence[Mapping[str, Any]]
@@ -66,6 +66,10 @@ def _skipped_updates(rows: _Rows) -> str | None:
 def _no_signal(rows: _Rows) -> str | None:
     makes_updates = bool(_values(rows, "skipped"))
     return no_signal(rows) if makes_updates and not _is_solved(rows) else None
+
+
+def _cut_replies(rows: _Rows) -> str | None:
+    return None if _is_solved(rows) else many_cut_replies(rows)
 
 
 def _zero_gradient(rows: _Rows) -> str | None:
@@ -188,6 +192,7 @@ def _reward_hacking(rows: _Rows) -> str | None:
 _CHECKS = {
     "skipped updates": _skipped_updates,
     "no signal": _no_signal,
+    "cut replies": _cut_replies,
     "zero gradient": _zero_gradient,
     "zero learning rate": _zero_learning_rate,
     "entropy collapse": _entropy_collapse,

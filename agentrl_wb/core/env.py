@@ -69,12 +69,14 @@ class Env:
     `instructions` become the system message, and `tools` are JSON schemas for the chat template. An episode is cut
     after `max_turns`, and left out if one call to the environment or agent takes over `timeout` seconds. Attributes
     named in `shared` are not copied for each episode. `max_live` limits the episodes in progress in one process.
+    `reply_tokens` limits a free-text reply, unless the user's `Sampling` gives `max_new_tokens`.
     Its methods may be async. An episode then goes on without waiting for the others, unless `lockstep` is set.
     """
 
     instructions: str = ""
     tools: Sequence[dict[str, Any]] = ()
     max_turns: int = 10
+    reply_tokens: int | None = None
     timeout: float | None = 600.0
     shared: Sequence[str] = ()
     max_live: int | None = None

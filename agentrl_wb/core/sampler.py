@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import repeat
 from numbers import Real
 from typing import Any, Self, TypeAlias
@@ -20,21 +20,29 @@ from .util.errors import UsageError, check_count
 from .util.seeds import derive_seed
 
 # %% auto #0
-__all__ = ['Answer', 'Listing', 'Sampling', 'FinalMessages', 'as_messages', 'as_choices', 'Ask', 'ToolAsk', 'Trial', 'Request',
-           'Sampler', 'answers', 'check_sampler']
+__all__ = ['Answer', 'Listing', 'Sampling', 'with_reply_limit', 'FinalMessages', 'as_messages', 'as_choices', 'Ask', 'ToolAsk',
+           'Trial', 'Request', 'Sampler', 'answers', 'check_sampler']
 
 # %% ../../nbs/core/16_sampler.ipynb #d924439f
+class _DefaultLimit(int):
+    """A reply limit that nobody chose. It reads as a plain number."""
+
+
+_DEFAULT_LIMIT = _DefaultLimit(128)
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How replies are drawn. A `temperature` of 0 is greedy.
 
-    `max_new_tokens` limits one free-text reply, and `stop` strings end it early. `max_context` limits a prompt with
-    its reply; the default is the model's own limit. An observation over `max_observation_chars` is cut, with a note
-    in its place. At most `batch_size` episodes are in progress at once.
+    `max_new_tokens` limits one free-text reply; if it is not given, an environment's `reply_tokens` takes its place.
+    `stop` strings end a reply early. `max_context` limits a prompt with its reply; the default is the model's own
+    limit. An observation over `max_observation_chars` is cut, with a note in its place. At most `batch_size` episodes
+    are in progress at once.
     """
 
     temperature: float = 1.0
-    max_new_tokens: int = 128
+    max_new_tokens: int = _DEFAULT_LIMIT
     max_context: int | None = None
     _: KW_ONLY
     stop: Sequence[str] = ()
@@ -55,6 +63,13 @@ class Sampling:
             raise UsageError(f"stop must hold strings that are not empty; got {stop!r}.")
         object.__setattr__(self, "temperature", float(self.temperature))  # the way to assign in a frozen dataclass
         object.__setattr__(self, "stop", stop)
+
+
+def with_reply_limit(sampling: Sampling, tokens: int | None) -> Sampling:
+    """`sampling` with a settled limit: the one that it was given, or else `tokens`, or else the default."""
+    if not isinstance(sampling.max_new_tokens, _DefaultLimit):
+        return sampling
+    return replace(sampling, max_new_tokens=tokens or int(sampling.max_new_tokens))
 
 # %% ../../nbs/core/16_sampler.ipynb #7b7b2e7b
 _LISTS = (list, tuple)

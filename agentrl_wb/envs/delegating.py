@@ -7,6 +7,7 @@ __all__ = ['Delegating']
 
 # %% ../../nbs/envs/00_delegating.ipynb #9c88fe61
 import copy
+from functools import cached_property
 from typing import Any, Self
 
 from ..core.env import Env, clone
@@ -54,6 +55,11 @@ class Delegating(Env):
                 f"The environments in this {type(self).__name__} have different default agents. Choose one with agent=."
             )
         return first
+
+    @cached_property
+    def reply_tokens(self) -> int | None:  # type: ignore[override]
+        """The longest that any of the wrapped environments asks for."""
+        return max((env.reply_tokens for env in self._wrapped() if env.reply_tokens), default=None)
 
     def _wrapped(self) -> list[Env]:
         """The prototypes: those that are attributes, and those in an attribute that is a dict."""

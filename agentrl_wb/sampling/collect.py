@@ -19,7 +19,7 @@ from ..core.context import within
 from ..core.env import Env
 from ..core.records import Episode, Group, Task
 from ..core.rollouts import Rollouts
-from ..core.sampler import Request, Sampler, Sampling, check_sampler
+from ..core.sampler import Request, Sampler, Sampling, check_sampler, with_reply_limit
 from ..core.scoring import Reward, check_rewards
 from ..core.util.errors import ContextOverflow, RolloutError, UsageError, check_count, log
 from ..core.util.seeds import derive_seed
@@ -77,12 +77,15 @@ class EpisodeSpec:
         self.env = env
         self.agent = agent_of(env) if agent is None else agent
         self.agent_was_given = agent is not None
-        self.sampling = Sampling() if sampling is None else sampling
+        sampling = Sampling() if sampling is None else sampling
         _check_instance("agent", self.agent, Agent, "MyAgent()")
-        _check_instance("sampling", self.sampling, Sampling, "wb.Sampling()")
+        _check_instance("sampling", sampling, Sampling, "wb.Sampling()")
         check_count(f"{type(env).__name__}.max_turns", env.max_turns)
         if env.max_live is not None:
             check_count(f"{type(env).__name__}.max_live", env.max_live)
+        if env.reply_tokens is not None:
+            check_count(f"{type(env).__name__}.reply_tokens", env.reply_tokens)
+        self.sampling = with_reply_limit(sampling, env.reply_tokens)
 
     def batch_size(self, processes: int = 1) -> int:
         """How many episodes may be in progress, with their environments in so many processes."""

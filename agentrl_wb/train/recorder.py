@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ..analysis.idle_watch import IdleWatch
-from ..analysis.metrics import PATIENCE, no_signal
+from ..analysis.metrics import PATIENCE, many_cut_replies, no_signal
 from ..core.activity import noting_activity
 from ..core.context import within
 from ..core.protocols import Stateful
@@ -97,6 +97,13 @@ def _warn_if_no_signal(rows: Rows, step: int, until: int) -> None:
     if not (too_early or said_already) and (advice := no_signal(rows)):
         log.warning("%s", advice)
 
+
+def _warn_if_replies_are_cut(rows: Rows) -> None:
+    """Warn at the first step of the run that has many cut replies."""
+    advice = many_cut_replies(rows)
+    if advice and not any(many_cut_replies([row]) for row in rows[:-1]):
+        log.warning("%s", advice)
+
 # %% ../../nbs/train/17_recorder.ipynb #de66b76c
 @contextmanager
 def old_objects_spared() -> Iterator[None]:
@@ -123,6 +130,7 @@ def _reporting(
         def report(step: int) -> None:
             display.update()
             send_to_trackers()
+            _warn_if_replies_are_cut(rows)
             _warn_if_no_signal(rows, step, until)
 
         yield report

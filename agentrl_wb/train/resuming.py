@@ -14,7 +14,7 @@ from .. import losses
 from ..core.editions import EDITION, former
 from ..core.env import Env
 from ..core.rollouts import Rollouts
-from ..core.sampler import Sampling
+from ..core.sampler import Sampling, with_reply_limit
 from ..core.scoring import check_rewards
 from ..core.util.errors import WorkbenchError, log
 from ..core.util.files import PathLike
@@ -131,6 +131,19 @@ def _with_former_parts(keywords: dict[str, Any], header: Header) -> dict[str, An
         log.warning("The recipe has gained parts since this run began. The run keeps its own %s.", ", ".join(swapped))
     return earlier
 
+# %% ../../nbs/train/16_resuming.ipynb #736a18d0
+def _with_former_reply_limit(keywords: dict[str, Any], header: Header) -> dict[str, Any]:
+    given = keywords["sampling"] or Sampling()
+    today = EpisodeSpec(keywords["env"], keywords["agent"], given).sampling
+    earlier = with_reply_limit(given, None)
+    recorded_limit = header["settings"].get("sampling", {}).get("max_new_tokens")
+    if earlier == today or earlier.max_new_tokens != recorded_limit:
+        return keywords
+    if leads():
+        message = "This run keeps its limit of %d tokens a reply. A new run on this environment would get %d."
+        log.warning(message, recorded_limit, today.max_new_tokens)
+    return keywords | {"sampling": earlier}
+
 # %% ../../nbs/train/16_resuming.ipynb #feb2b82f
 def _with_former_splits(keywords: dict[str, Any], header: Header) -> dict[str, Any]:
     for name in ("tasks", "eval_tasks"):  # an iterator can be read only once
@@ -166,6 +179,8 @@ def with_recorded_defaults(
     for name in ("rewards", "losses", "transforms"):  # these may be iterators, which can be read only once
         if keywords.get(name) is not None:
             keywords[name] = _as_recorded(name, keywords[name], keywords)
+    if owner.__name__ == "Trainer":
+        keywords = _with_former_reply_limit(keywords, header)
     if owner.__name__ == "Trainer" and edition_of(table) < EDITION:
         keywords = _with_former_splits(keywords, header)
         keywords = _with_former_parts(keywords, header)

@@ -69,6 +69,7 @@ def _splits(tasks: Sequence[Task], test: Sequence[Task] | None, keys_of: KeysOf)
 class DataEnv(Env):
     """An environment whose `splits` are lists of tasks. The split "all" has every one."""
 
+    reply_tokens = 2048  # room for a model that thinks before it answers
     shared: Sequence[str] = ("splits",)
     splits: dict[str, TaskSet]
 

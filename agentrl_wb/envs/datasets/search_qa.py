@@ -16,6 +16,7 @@ from typing import Any
 from ...core.records import Step, Task
 from ...core.util.errors import check_count, check_name
 from .data_env import DataEnv, sample
+from .replies import short_answer
 from ..tools.tool_env import ToolEnv
 from ...tasks.answer_keys import SplitBy, answer_values, plain_text
 from ...tasks.fields import field
@@ -135,6 +136,8 @@ class SearchQA(DataEnv, ToolEnv):
         golds = gold_answers(field(self.task, "answers"))
         if not golds:
             return Step(reward=None, done=True)
+        if not any(exact_match(answer, gold) for gold in golds):  # a title may itself hold "the answer is"
+            answer = short_answer(answer)
         retrieved = " ".join(text for _, text in self.found)
         overlaps = [token_f1(retrieved, text) for _, text in self._evidence()]
         info = {"exact_match": float(any(exact_match(answer, gold) for gold in golds))}

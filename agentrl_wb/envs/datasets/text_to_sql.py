@@ -15,13 +15,15 @@ from collections.abc import Hashable
 from contextlib import closing
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ...core.records import Step, Task
 from ...core.util.errors import FormatError, UsageError, check_count, check_range
 from ...core.util.files import PathLike
 from .data_env import DataEnv, sample
 from .queries import Result, column_match, is_ordered, run_query, same_result
+from .replies import query_in
+from .spelling import repaired, without_distinct
 from ..tools.tool_env import ToolEnv
 from ...run_folder.digests import file_digest
 from ...tasks.answer_keys import SplitBy, plain_text
@@ -61,10 +63,12 @@ class TextToSQL(DataEnv, ToolEnv):
 
     The prompt lists each table, with its columns if `columns` is set. A query has `seconds` and `max_rows`.
     With `partial_credit`, a wrong answer earns its column match in place of 0.
+    As in Spider's scorer, an answer may differ from the gold query by `DISTINCT`, unless `keep_distinct` is set.
     Questions with the same database and gold query stay in one split. `split_by="db_id"` holds out whole databases.
     """
 
     _unrecorded = ("databases",)  # the folder may move, so a run records the files' contents
+    _former_defaults: ClassVar = {"keep_distinct": True}
 
     def __init__(
         self,
@@ -78,6 +82,7 @@ class TextToSQL(DataEnv, ToolEnv):
         max_rows: int = 100_000,
         max_turns: int = 6,
         split_by: SplitBy = None,
+        keep_distinct: bool = False,
     ) -> None:
         check_range("seconds", seconds, 0.001)
         check_count("max_rows", max_rows)
@@ -89,6 +94,7 @@ class TextToSQL(DataEnv, ToolEnv):
             databases = Path(data).parent / "database"
         self.databases = None if databases is None else Path(databases).expanduser().resolve()
         self.columns, self.partial_credit, self.seconds, self.max_rows = columns, partial_credit, seconds, max_rows
+        self.keep_distinct = keep_distinct
         self.read(sample("spider.json") if data is None else data, test, _question, "Spider", split_by)
         for name in sorted({task.data["db_id"] for task in self.splits["all"]}):
             self._file(name)
@@ -100,7 +106,7 @@ class TextToSQL(DataEnv, ToolEnv):
     def reset(self, task: Task) -> Step:
         self.task, self.file = task, self._file(field(task, "db_id"))
         query = field(task, "query")
-        self.gold = Result() if is_blank(query) else run_query(self.file, query, 10 * self.seconds, self.max_rows)
+        self.gold = Result() if is_blank(query) else self._gold_query(query)
         if self.gold.error:
             raise FormatError(f"The gold query of task {task.id!r} fails: {self.gold.error}")
         names = self._query("SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite_%'").rows
@@ -121,8 +127,7 @@ class TextToSQL(DataEnv, ToolEnv):
     def finish(self, answer: str) -> Step:
         if is_blank(self.task.data["query"]):
             return Step(reward=None, done=True)
-        fenced = re.findall(r"```(?:sql(?:ite)?\b)?(.*?)(?:```|$)", answer, flags=re.DOTALL | re.IGNORECASE)
-        self._scored([answer, *(block for block in fenced if re.search(r"(?i)\bselect\b", block))][-1])
+        self._scored(query_in(answer))
         success = self.match == 1
         return Step(reward=self.match if self.partial_credit else float(success), done=True, success=success)
 
@@ -143,7 +148,10 @@ class TextToSQL(DataEnv, ToolEnv):
         return file
 
     def _query(self, sql: str) -> Result:
-        return run_query(self.file, sql, self.seconds, self.max_rows)
+        return run_query(self.file, repaired(sql), self.seconds, self.max_rows)
+
+    def _gold_query(self, sql: str) -> Result:
+        return run_query(self.file, repaired(sql), 10 * self.seconds, self.max_rows)
 
     def _outline(self, table: str) -> str:
         quoted = '"' + table.replace('"', '""') + '"'
@@ -155,6 +163,17 @@ class TextToSQL(DataEnv, ToolEnv):
         result = self._query(sql)
         if is_blank(self.task.data["query"]):
             return result
-        same = same_result(result, self.gold, is_ordered(self.task.data["query"]))
-        self.match = 1.0 if same else column_match(result, self.gold)
+        self.match = 1.0 if self._is_right(sql, result) else column_match(result, self.gold)
         return result
+
+    def _is_right(self, sql: str, result: Result) -> bool:
+        gold_sql = self.task.data["query"]
+        ordered = is_ordered(gold_sql)
+        if same_result(result, self.gold, ordered):
+            return True
+        plain_sql = without_distinct(sql)
+        plain_gold_sql = without_distinct(gold_sql)
+        if self.keep_distinct or result.error or (plain_sql == sql and plain_gold_sql == gold_sql):
+            return False
+        plain_gold = self._gold_query(plain_gold_sql)
+        return not plain_gold.error and same_result(self._query(plain_sql), plain_gold, ordered)
