@@ -216,7 +216,7 @@ def test_what_spiders_scorer_forgives_is_forgiven(gold, answer, by_default, as_w
         ("The answer is not the Seine.", False),
     ],
 )
-def test_only_the_last_marked_answer_is_graded(reply, is_right):
+def test_one_marked_answer_is_graded(reply, is_right):
     assert play(envs.SearchQA(), reply).episodes[0].success is is_right
 
 

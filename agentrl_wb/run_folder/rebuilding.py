@@ -101,6 +101,7 @@ def with_arguments(part: Any, changes: Mapping[str, Any]) -> Any:
 def _with_stored_arguments(part: Any, changes: Mapping[str, Any]) -> Any:
     """Set the attributes directly. This is safe if a run compares all that could be derived from them."""
     names = [stored_name(part, parameter) for parameter in changes]
-    if None in names or hasattr(part, "_unrecorded"):
+    has_unseen_attributes = hasattr(part, "_unrecorded") and not hasattr(part, "_recorded_data")
+    if None in names or has_unseen_attributes:
         return None
     return with_attributes(part, dict(zip(map(str, names), changes.values(), strict=True)))

@@ -34,6 +34,7 @@ from ..run_folder.sharing import recorded_defaults
 from ..sampling.collect import EpisodeSpec
 from ..sampling.tasks import choose_tasks
 from .former_splits import split_by_id
+from .former_tools import with_former_tools
 
 _NOT_SETTINGS = ("dir", "if_exists", "workers", "trackers", "keep_checkpoints", "keep_episodes", "progress")
 
@@ -166,6 +167,20 @@ def _with_former_splits(keywords: dict[str, Any], header: Header) -> dict[str, A
         log.warning("This run split its tasks by id, so test answers may occur in training. It keeps that split.")
     return keywords | earlier
 
+# %% ../../nbs/train/16_resuming.ipynb #252eb4fa
+def _with_former_schemas(keywords: dict[str, Any], header: Header) -> dict[str, Any]:
+    parts = {name: keywords[name] for name in ("env", "curriculum")}
+    earlier = with_former_tools(parts)
+    if earlier is parts:
+        return keywords
+    restorer = Restorer(recorded_defaults(header), describer_for(header), met=[])
+    recorded = header["settings"].get("env")
+    if restorer.distance(earlier["env"], recorded) >= restorer.distance(parts["env"], recorded):
+        return keywords
+    if leads():
+        log.warning("Tools' schemas are written differently since this run began. It keeps its own.")
+    return keywords | earlier
+
 # %% ../../nbs/train/16_resuming.ipynb #14443c6e
 def with_recorded_defaults(
     owner: Any, keywords: Mapping[str, Any], dir: PathLike | None, if_exists: str
@@ -184,6 +199,8 @@ def with_recorded_defaults(
     if owner.__name__ == "Trainer" and edition_of(table) < EDITION:
         keywords = _with_former_splits(keywords, header)
         keywords = _with_former_parts(keywords, header)
+    if owner.__name__ == "Trainer":
+        keywords = _with_former_schemas(keywords, header)
     changed_keywords = changed_defaults(table, owner.__name__, keyword_defaults(owner))
     if not (changed_keywords or _any_part_changed(table)):
         return keywords

@@ -9,6 +9,7 @@ __all__ = ['query_in', 'short_answer']
 import re
 
 from .spelling import first_statement
+from ...tasks.final_answers import marked_answers, undressed
 
 # %% ../../../nbs/envs/datasets/08_replies.ipynb #a1d16f21
 def _inside_last(reply: str, tag: str) -> str:
@@ -41,18 +42,14 @@ def query_in(reply: str) -> str:
     return reply
 
 # %% ../../../nbs/envs/datasets/08_replies.ipynb #9cb01543
-_MARKED = re.compile(
-    r"\\boxed\{(?:\\text\{)?(?P<boxed>[^{}]+)\}"
-    r"|\bFinish\[(?P<finish>[^\[\]]+)\]"
-    r"|\banswer(?: is\b:?|\**:)[\s*]*+(?!\$?\\boxed)(?P<labelled>[^\n]+)",
-    re.IGNORECASE,
-)
+_SAID = re.compile(r"\bFinish\[([^\[\]]+)\]|\banswer(?: is\b:?|\**:)[\s*]*+([^\n]+)", re.IGNORECASE)
+_YES_OR_NO = re.compile(r"(yes|no)[,.]", re.IGNORECASE)
 
 
 def short_answer(reply: str) -> str:
-    """The answer that `reply` marks as such, or else all of it."""
-    reply = _inside_last(reply, "answer")
-    marks = list(_MARKED.finditer(reply))
-    if not marks:
-        return reply
-    return marks[-1]["boxed"] or marks[-1]["finish"] or marks[-1]["labelled"]
+    """The one answer that `reply` marks as such, or else all of it."""
+    said = [finished or stated for finished, stated in _SAID.findall(reply)]
+    answers = set(marked_answers(reply) or said)
+    answer = undressed(answers.pop()) if len(answers) == 1 else reply
+    verdict = _YES_OR_NO.match(answer)
+    return verdict[1] if verdict else answer

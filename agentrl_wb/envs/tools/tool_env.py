@@ -39,7 +39,7 @@ def _takes_state(tool: Tool | McpTool) -> bool:
 
 def _schema(tool: Tool | McpTool, has_state: bool) -> dict[str, Any]:
     if isinstance(tool, McpTool):
-        return tool.schema
+        return tool.shown_schema()
     return schema_of(MethodType(tool, "a state") if has_state and _takes_state(tool) else tool)
 
 
@@ -226,7 +226,7 @@ class ToolEnv(Env):
             return f"Error: there is no tool {call.name!r:.60}. Choose from: {', '.join(self.functions)}.", False
         tool = self.functions[call.name]
         if isinstance(tool, McpTool):
-            return (yield from tool.run(call.arguments))
+            return (yield from tool.answer(call))
         if self._state is not None and _takes_state(tool):
             tool = MethodType(tool, self._own_state)
         watch = StateWatch(tool, self._grade_function(), self._originals)

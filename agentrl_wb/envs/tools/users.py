@@ -15,6 +15,7 @@ from ...core.text import Message
 from ...core.util.errors import UsageError
 from ...core.util.seeds import derive_seed
 from ...core.util.waiting import Waiting, awaited
+from ...core.whole_replies import whole
 from ...tasks.fields import fill
 
 User: TypeAlias = Sequence[str] | Callable[[list[Message], Task], Any] | Sampler
@@ -36,7 +37,8 @@ def _model_says(model: Sampler, persona: str, talk: list[Message], task: Task) -
     for message in talk:
         messages.append(message | {"role": "assistant" if message["role"] == "user" else "user"})
     (call,) = model.ask([messages], seed=derive_seed(task.seed, len(talk)))
-    return "" if DONE in call.answer else call.answer
+    words = whole(call).answer
+    return "" if DONE in words else words
 
 
 def user_says(user: User, persona: str, talk: list[Message], task: Task) -> Waiting[str]:
