@@ -7030,6 +7030,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'agentrl_wb/run_folder/upgrades.py'),
                                                 'agentrl_wb.run_folder.upgrades.AsRecorded._find_news': ( 'run_folder/upgrades.html#asrecorded._find_news',
                                                                                                           'agentrl_wb/run_folder/upgrades.py'),
+                                                'agentrl_wb.run_folder.upgrades._at_inherited_defaults': ( 'run_folder/upgrades.html#_at_inherited_defaults',
+                                                                                                           'agentrl_wb/run_folder/upgrades.py'),
                                                 'agentrl_wb.run_folder.upgrades._unused_additions': ( 'run_folder/upgrades.html#_unused_additions',
                                                                                                       'agentrl_wb/run_folder/upgrades.py'),
                                                 'agentrl_wb.run_folder.upgrades._without_new_keywords': ( 'run_folder/upgrades.html#_without_new_keywords',

@@ -249,3 +249,21 @@ def test_a_run_from_before_the_environments_limit_keeps_its_own(train, monkeypat
         train(envs.SearchQA()).fit(0)
     train(envs.SearchQA()).fit(0)
     assert "keeps its limit of 128 tokens" in caplog.text
+
+
+def test_a_run_on_its_own_databases_from_before_the_newer_settings_resumes(train, tmp_path):
+    def make():
+        rows = [{"db_id": "pets", "question": f"Number {n}?", "query": f"SELECT {n}"} for n in range(3)]
+        return envs.TextToSQL(rows, databases=tmp_path, split_by="id")
+
+    (tmp_path / "pets").mkdir()
+    (tmp_path / "pets/pets.sqlite").touch()
+    file = train(make()).fit(0).dir / "run.json"
+    header = json.loads(file.read_text())
+    entry = header["defaults"]["TextToSQL"]
+    for name in ("keep_distinct", "answer_field"):
+        del header["settings"]["env"][name]
+        entry["attributes"].remove(name)
+    del entry["defaults"]["keep_distinct"], entry["defaults"]["split_by"]
+    file.write_text(json.dumps(header))
+    assert train(make())._parts.spec.env.keep_distinct

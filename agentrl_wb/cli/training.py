@@ -41,7 +41,9 @@ def train(
     lr: Annotated[float, typer.Option(help="The learning rate.")] = 2e-4,
     eval_tasks: Annotated[int, typer.Option(help="Held-out tasks; 0 for none.")] = 200,
     eval_every: Annotated[int, typer.Option(help="Steps between evaluations.")] = 50,
-    max_new_tokens: options.MaxNewTokens = 128,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="The longest reply. Default: the environment's, or 128.")
+    ] = None,
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
     backend: options.Backend = "auto",
@@ -53,7 +55,7 @@ def train(
 ) -> None:
     """Train a LoRA adapter with multi-turn GRPO."""
     environment, estimator = options.load_env(env, env_arg), make_estimator(credit)
-    sampling = Sampling(max_new_tokens=max_new_tokens)
+    sampling = Sampling() if max_new_tokens is None else Sampling(max_new_tokens=max_new_tokens)
     check_count("--steps", steps)
     check_group_size(group_size)
 
@@ -93,7 +95,8 @@ def train(
             after = Evaluation(run.rollouts(held_out=True))
         else:  # this adds no metric row, so that a resumed run's metrics equal an unbroken one's
             last = trainer.policy if run.step in folder.checkpoints() else run.policy(model=model)
-            after = evaluate(last, environment, eval_tasks, sampling=Sampling(0, max_new_tokens), workers=workers)
+            greedy = Sampling(0, folder.header()["settings"]["sampling"]["max_new_tokens"])
+            after = evaluate(last, environment, eval_tasks, sampling=greedy, workers=workers)
         if not recorded:  # an evaluation under earlier settings is never replaced
             after.rollouts.save(folder.episodes("eval", run.step))
         if 0 in folder.steps_with("eval"):
@@ -120,7 +123,9 @@ def evaluate_model(
     split: Annotated[str, typer.Option(help="train, validation or test.")] = "test",
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
     seed: options.Seed = 0,
-    max_new_tokens: Annotated[int | None, typer.Option(help="The longest reply. Default: the run's, or 128.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="The longest reply. Default: the run's, the environment's, or 128.")
+    ] = None,
     dtype: options.Dtype = "auto",
     device: options.Device = "auto",
     backend: options.Backend = "auto",

@@ -29,6 +29,14 @@ from .rebuilding import alike, constructed, described_attributes, given_argument
 OLD_CONSTANTS = "_old_constants"  # the attribute that lists the class attributes which a copy has had put back
 
 # %% ../../nbs/run_folder/15_upgrades.ipynb #481ca563
+def _at_inherited_defaults(part: Any, attributes: set[str]) -> set[str]:
+    inherited: dict[str, Any] = {}
+    for base in library_classes(type(part))[1:]:
+        inherited = defaults_of(base) | inherited
+    names = attributes & set(inherited) & set(vars(part))
+    return {name for name in names if alike(vars(part)[name], inherited[name])}
+
+
 def _unused_additions(part: Any, kind: type, attributes: set[str], parameters: Mapping[str, Any]) -> set[str]:
     """Those of the new `attributes` that are as the defaults of the new `parameters` make them."""
     stored = {stored_name(part, parameter): default for parameter, default in parameters.items()}
@@ -39,7 +47,7 @@ def _unused_additions(part: Any, kind: type, attributes: set[str], parameters: M
     former = {name: value for name, value in former_defaults(kind).items() if name in parameters}
     plain = constructed(kind, old_arguments | former)
     if plain is None:
-        return at_default
+        return at_default | _at_inherited_defaults(part, attributes)
     actual, expected = described_attributes(part), described_attributes(plain)
     return {name for name in attributes if name not in expected or actual.get(name) == expected[name]}
 

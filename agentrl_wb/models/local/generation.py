@@ -44,7 +44,8 @@ class Draft:
         self.rng = random.Random(request.seed)
         self.trie = codec.choices(ask.choices) if ask.choices else None
         self.opening = codec.call_opening(ask.tool) if isinstance(ask, ToolAsk) else []  # given, and not sampled
-        self.before_opening = codec.prompt(ask.messages, ask.tools, direct=bool(self.trie or self.opening))
+        is_direct = bool(self.trie) or (bool(self.opening) and not codec.format.has_channels)
+        self.before_opening = codec.prompt(ask.messages, ask.tools, direct=is_direct)
         self.prompt = self.before_opening
         if self.opening:
             self.prompt = Prompt(self.prompt.text + codec.decode(self.opening), self.prompt.ids + self.opening)

@@ -89,8 +89,6 @@ def _split_content(content: str) -> tuple[str, str]:
     """The reasoning in `content`, and the rest."""
     if "</think>" in content and "<think>" not in content:
         return split_reasoning(f"<think>{content}")
-    if content.lstrip().startswith("<think>") and "</think>" not in content:
-        return split_reasoning(f"{content}</think>")
     return split_reasoning(content)
 
 

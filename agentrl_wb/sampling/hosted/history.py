@@ -14,7 +14,7 @@ from typing import Any
 from ...core.call_messages import name_and_arguments, with_calls_as_text
 from ...core.records import Message
 from ...core.text import split_reasoning
-from ...core.tool_calls import find_calls, text_before_calls
+from ...core.tool_calls import find_calls, text_beside_calls
 from .quirks import Quirk, Quirks
 
 # %% ../../../nbs/sampling/hosted/01_history.ipynb #ea91e5ec
@@ -48,7 +48,7 @@ def _ids(message: Message, results: list[Message], place: int) -> tuple[list[Any
 def _text_and_calls(message: Message, answer: str) -> tuple[str, list[tuple[str, Any]]]:
     if message.get("tool_calls"):
         return answer, [name_and_arguments(call) for call in message["tool_calls"]]
-    return text_before_calls(answer), [(call.name, call.arguments) for call in find_calls(answer)]
+    return text_beside_calls(answer), [(call.name, call.arguments) for call in find_calls(answer)]
 
 
 def _api_call(call_id: str, name: str, arguments: dict[str, Any], quirks: Quirks) -> dict[str, Any]:
