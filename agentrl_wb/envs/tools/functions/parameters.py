@@ -229,8 +229,9 @@ class Parameters:
     def _checked(self, given: dict[str, Any]) -> dict[str, Any]:
         import pydantic
 
+        text = json.dumps(given, ensure_ascii=False).encode(errors="replace")  # pydantic refuses a lone surrogate
         try:
-            return self._adapter.validate_json(json.dumps(given))
+            return self._adapter.validate_json(text)
         except pydantic.ValidationError as error:
             raise WrongArguments("; ".join(map(_fault, error.errors()[:_MOST_FAULTS]))) from None
 
