@@ -256,3 +256,96 @@ def test_a_log_may_unpack_to_100_times_its_size(tmp_path, monkeypatch):
     assert len(read(PACKINGS["gzip"](rows, tmp_path)).episodes) == 6
     with pytest.raises(wb.FormatError, match="holds over"):
         read(saved(tmp_path / "log.jsonl.gz", gzip.compress(lines(rows).encode() + b" " * 2**23)))
+
+
+CALL = {"name": "tide", "arguments": "{}"}
+
+
+def after_question(**fields):
+    return {"messages": [QUESTION, {"role": "assistant", "content": None, **fields}]}
+
+
+@pytest.mark.parametrize("empty", ["", "null", "[]", []])
+def test_an_empty_field_hides_no_other(empty):
+    row = after_question(tool_calls=empty, function_call=CALL, reasoning_content=empty, reasoning="Look.")
+    row["messages"][0] = QUESTION | {"tool_calls": empty}
+    (call,) = read([row | {"tools": empty, "functions": [{"name": "tide"}]}]).episodes[0].calls
+    assert (call.reasoning, call.tool_calls[0]["function"], len(call.tools)) == ("Look.", CALL, 1)
+
+
+def test_reasoning_that_is_logged_twice_is_read_once():
+    (turn,) = read([after_question(content="<think>Hm.</think>Noon.", reasoning_content="Hm.")]).episodes[0].turns
+    assert (turn.reasoning, turn.action) == ("Hm.", "Noon.")
+
+
+def test_a_reply_without_loss_is_not_trained():
+    chat = [message for loss in (False, True, 0.0) for message in (QUESTION, ANSWER | {"loss": loss})]
+    assert [call.trainable for call in read([chat]).episodes[0].calls] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("row", "asked"),
+    [
+        ({"instruction": "Sum up.", "context": "A text."}, ["Sum up.\nA text."]),
+        ({"instruction": "Halve it.", "input": 0}, ["Halve it.\n0"]),
+        (
+            {"system": "Be brief.", "query": "And?", "history": [["Hi.", "Hello."]]},
+            ["Be brief.", "Hi.", "Hello.", "And?"],
+        ),
+        ({"instruction": "And?", "history": [QUESTION, ANSWER]}, ["Tide?", "At noon.", "And?"]),
+    ],
+)
+def test_the_whole_prompt_is_read(row, asked):
+    call = read([row | {"response": "So."}]).episodes[0].calls[-1]
+    assert [message["content"] for message in call.messages] == asked
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"id": 1, "error": "no connection"}, "crashed"),
+        ({"task_id": 1, "reward": 0, "traj": None, "info": {"error": "no connection"}}, "crashed"),
+        ({"messages": [QUESTION, QUESTION], "reward": 0, "error": "no connection"}, "crashed"),
+        ({"request": {"messages": [QUESTION, ANSWER]}, "response": ANSWER}, "prefilled"),
+        (after_question(function_calls="tide()"), "function_calls"),
+        (after_question(content=[{"toolUse": {"name": "tide"}}]), "toolUse"),
+    ],
+)
+def test_a_row_that_is_no_whole_episode_stops_no_other(row, cause, caplog):
+    rollouts = read([row, {"messages": [QUESTION, ANSWER], "reward": 1}])
+    assert [episode.reward for episode in rollouts.episodes if episode.valid] == [1]
+    assert cause in caplog.text and "(first: Row 0)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "And?", "output": "So.", "history": [["Hi."]]},
+        {"messages": [QUESTION, {"role": "assistant", "type": {}}]},
+        {"messages": [QUESTION, ANSWER], "reward": 10**400},
+        {"step": "1", "prompt": "?", "completion": "!", "format": "0,5", "advantage": "0"},
+    ],
+)
+def test_a_damaged_value_names_its_row(row):
+    with pytest.raises(wb.WorkbenchError, match="Row 0"):
+        read([row])
+
+
+def test_numbers_and_marks_in_a_table_of_text(tmp_path):
+    table = "step,prompt,completion,a,b,c,advantage\n1,?,!,5e-1,1, 0.25,0\n"
+    assert read(saved(tmp_path / "trl.csv", table)).episodes[0].reward == 1.75
+    dumped = {"step": 1, "prompt": "?", "completion": "!", "a": 1.0, "gold": "2.5", "advantage": 0.0}
+    assert read([dumped]).episodes[0].reward == 1
+    marked = read(saved(tmp_path / "kto.csv", "prompt,completion,kto_tag\n?,!,True\n?,.,False\n"))
+    assert [(episode.reward, episode.success) for episode in marked.episodes] == [(1, True), (0, False)]
+
+
+def test_plain_rows_that_only_resemble_a_format():
+    rows = [
+        {"messages": [QUESTION, ANSWER], "image": "python:3.11"},
+        after_question(content={"type": "click", "x": 2}),
+        {"messages": [QUESTION, {"role": "assistant"}]},
+        {"messages": [QUESTION, ANSWER], "image": "coco/tide.jpg"},
+    ]
+    actions = [episode.actions[0] for episode in read(rows).episodes if episode.valid]
+    assert actions == ["At noon.", '{"type": "click", "x": 2}', ""]

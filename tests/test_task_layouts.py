@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import agentrl_wb as wb
+from agentrl_wb.core.protocols import Setup
 from agentrl_wb.tasks.fields import fill
 from agentrl_wb.tasks.final_answers import marked_answers, number_in
 
@@ -243,6 +244,47 @@ def test_an_answer_out_of_reach_is_named_once(caplog):
     rows = [{"question": "?", "answer": "Six crates hold seven jars each. That makes 42 jars."}] * 3
     wb.rollout(wb.Scripted(lambda messages, choices: "42"), wb.ToolEnv([]), wb.load_tasks(rows), 2)
     assert caplog.text.count("worked solution") == caplog.text.count("grade=") == 1
+
+
+def test_wrappers_pass_on_the_check_before_training(caplog):
+    tasks = [wb.Task("good:0", data={"answer": "42"}), wb.Task("bad:0", data={"answer": {"rows": []}})]
+    mixture = wb.envs.Mixture({"good": wb.ToolEnv([]), "bad": wb.ToolEnv([]), "toy": wb.envs.Courier()})
+    for env in (mixture, wb.envs.RulePack(wb.ToolEnv([]))):
+        Setup(None, env, tasks).check([env])
+    assert re.findall(r"out of reach in (\d of the \d)", caplog.text) == ["1 of the 1", "1 of the 2"]
+
+
+@pytest.mark.parametrize(
+    ("row", "right", "wrong"),
+    [
+        ({"solution": "<think>Six sevens.</think><answer> 42 </answer>"}, "<answer>42</answer>", "41"),
+        ({"answer": "<think>Six sevens.</think>42"}, r"\boxed{\textbf{42}}", "41"),
+        ({"answer": None, "reward_model": {"ground_truth": "42"}}, "42", "41"),
+        ({"answer": None, "golden_answers": ["42"]}, "42", "41"),
+        ({"answer": '{"text": "hi"}'}, '{"text": "hi"}', '{"text": "ho"}'),
+        ({"answer": "p - q"}, r"\boxed{p-q}", "q-p"),
+        ({"answer": "(-1,6)"}, "(-1, 6)", "(6, -1)"),
+        ({"answer": r"10\%"}, "10%", "100%"),
+        ({"answer": "1, 200"}, "1,  200", "1,200"),
+        ({"answer": "ls -l"}, "ls -l", "ls-l"),
+    ],
+)
+def test_answers_as_data_sets_spell_them(row, right, wrong):
+    assert (reward(row, right), reward(row, wrong)) == (1, 0)
+
+
+def test_the_default_prompt_skips_a_blank_field_and_names_what_it_leaves_out(caplog):
+    assert play({"question": None, "prompt": CHAT}).calls[0].messages == CHAT and "not shown" not in caplog.text
+    play({"question": "Twice 21?", "prompt": CHAT, "choices": ["41", "42"], "context": ""})
+    assert caplog.text.count("['prompt', 'choices'], which the model is not shown") == 1
+
+
+def test_a_task_that_is_nested_too_deeply_is_named():
+    deep = "[" * 900 + "]" * 900
+    with pytest.raises(wb.FormatError, match="Row 0"):
+        wb.load_tasks([{"question": json.loads(deep)}])
+    with pytest.raises(wb.FormatError, match="field 'answer'"):
+        reward({"answer": f'{{"target": {deep}}}'}, "42")
 
 
 def test_a_split_sees_the_answers_that_are_graded():

@@ -8,18 +8,28 @@ __all__ = ['part_of', 'Mixture']
 # %% ../../nbs/envs/02_mixture.ipynb #92eb4a83
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from ..core.env import Env
+from ..core.protocols import Setup
 from ..core.records import Step, Task
 from ..core.util.errors import UsageError, check_name
 from ..core.util.waiting import Waiting, calling, waits
 from .delegating import Delegating
 
 # %% ../../nbs/envs/02_mixture.ipynb #e5031843
+_MOST_CHECKED = 1000
+
+
 def part_of(task: Task) -> str:
     """The name of the environment that a mixture's task belongs to."""
     return str(task.id).partition(":")[0]
+
+
+def _as_given(task: Task) -> Task:
+    """A mixture's task as its own environment knows it."""
+    return replace(task, id=str(task.id).partition(":")[2])
 
 
 @dataclass(frozen=True)
@@ -52,9 +62,16 @@ class Mixture(Delegating):
     def tasks(self, split: str) -> Sequence[Task]:
         return _InTurn({name: env.tasks(split) for name, env in self.envs.items()}, repeat=split == "train")
 
+    def check_setup(self, setup: Setup) -> None:
+        """Let each environment check the set-up, with its share of the first tasks."""
+        first_tasks = list(islice(setup.tasks, _MOST_CHECKED))
+        for name, env in self.envs.items():
+            tasks = [_as_given(task) for task in first_tasks if part_of(task) == name]
+            replace(setup, env=env, tasks=tasks).check([env])
+
     @waits
     def reset(self, task: Task) -> Waiting[Step]:
         check_name("environment of the mixture, in a task's id:", name := part_of(task), self.envs)
-        step = yield from calling(self.begin, self.envs[name], replace(task, id=str(task.id).partition(":")[2]))
+        step = yield from calling(self.begin, self.envs[name], _as_given(task))
         self.max_turns = self.playing.max_turns
         return step

@@ -9,6 +9,7 @@ __all__ = ['RulePack']
 from dataclasses import replace
 
 from ..core.env import Env
+from ..core.protocols import Setup
 from ..core.records import Step, Task, as_truncated
 from ..core.reports import NEXT_TASK
 from ..core.text import observation_text
@@ -34,6 +35,10 @@ class RulePack(Delegating):
         self.prototype = Sorting(kinds=2, places=2, items=2, choices=choices) if env is None else env
         super().__init__(self.prototype)
         self.rules, self.max_turns = rules, len(rules) * self.prototype.max_turns
+
+    def check_setup(self, setup: Setup) -> None:
+        """Let the environment inside check the set-up."""
+        replace(setup, env=self.prototype).check([self.prototype])
 
     def reset(self, task: Task) -> Step:
         self.task, self.position = task, 0

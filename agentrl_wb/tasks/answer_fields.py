@@ -19,7 +19,7 @@ from ..core.text import split_reasoning
 from ..core.util.errors import FormatError
 from .chats import chat_in
 from .fields import field, fields_of, has_field, location_of
-from .final_answers import boxed_answers, hashed_answers
+from .final_answers import boxed_answers, hashed_answers, tagged_answers
 from .grading import is_blank
 
 # %% ../../nbs/tasks/07_answer_fields.ipynb #bf169e5a
@@ -30,12 +30,12 @@ _ANSWER_FIELDS = ("answer", "answers", "golden_answers", "ideal", "ground_truth"
 def answer_field_of(task: Task) -> str | None:
     """The name of the field that holds the task's answer, or None."""
     fields = fields_of(task)
-    if "answer" not in fields and has_field(task, VERL_ANSWER):
+    if is_blank(fields.get("answer")) and has_field(task, VERL_ANSWER):
         is_for_a_model = has_field(task, "reward_model.style") and field(task, "reward_model.style") == "model"
         return None if is_for_a_model else VERL_ANSWER
-    for name in _ANSWER_FIELDS:
-        if name in fields:
-            return name
+    names = [name for name in _ANSWER_FIELDS if name in fields]
+    if names:
+        return next((name for name in names if not is_blank(fields[name])), names[0])
     if "solution" in fields:
         is_marked = isinstance(fields["solution"], str) and _gold_of(fields["solution"]).is_marked
         if is_marked or "problem" in fields or "prompt" in fields:
@@ -101,8 +101,13 @@ class Gold(NamedTuple):
 def _gold_of(written: Any) -> Gold:
     if isinstance(written, float):
         return Gold(f"{Decimal(repr(written)):f}", written)
-    text = str(written)
-    if not (isinstance(written, str) and ("####" in text or "box" in text)):
+    if not isinstance(written, str):
+        return Gold(str(written).strip(), written)
+    text = split_reasoning(written)[1] or written
+    tagged = tagged_answers(text)
+    if tagged:
+        return Gold(_gold_of(tagged[-1]).final, written, True)
+    if not ("####" in text or "box" in text):
         return Gold(text.strip(), written)
     after_hashes = hashed_answers(text.strip().rpartition("\n")[2])
     marked = boxed_answers(after_hashes[-1] if after_hashes else text) or after_hashes
@@ -115,5 +120,8 @@ def golds_in(task: Task, name: str) -> list[Gold]:
     value = field(task, name)
     if isinstance(value, str):
         value = _unspelled(value.strip(), name, location)
-    golds = [_gold_of(written) for written in _alternatives(value, location) if not is_blank(written)]
+    try:
+        golds = [_gold_of(written) for written in _alternatives(value, location) if not is_blank(written)]
+    except RecursionError:
+        raise FormatError(f"{location}: its values are nested too deeply.") from None
     return [gold for gold in golds if gold.final]

@@ -65,6 +65,8 @@ def chat_in(value: Any, location: str) -> list[Message] | None:
         chat.read()
     except Unreadable as what:
         raise FormatError(f"{location}: its messages hold {what}, and only text can be shown to a model.") from None
+    except RecursionError:
+        raise FormatError(f"{location}: its values are nested too deeply.") from None
     except UsageError as error:
         raise FormatError(str(error)) from None
     return [_as_example(message) for message in chat.messages]

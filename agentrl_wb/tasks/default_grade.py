@@ -31,7 +31,13 @@ _FORMULA = re.compile(
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3}")
 
 
-def _is_maths(gold: Gold) -> bool:
+def _is_maths_problem(task: Task) -> bool:
+    """In MATH's layout and in verl's, an answer is LaTeX even without a box."""
+    fields = fields_of(task)
+    return "problem" in fields or str(fields.get("ability")).lower() == "math"
+
+
+def _is_maths(gold: Gold, is_in_latex: bool = False) -> bool:
     if not isinstance(gold.written, str) or len(gold.final) > 250:
         return False
     text = undressed(gold.final)
@@ -39,7 +45,7 @@ def _is_maths(gold: Gold) -> bool:
         return len(_WORD.findall(text)) <= 2  # a unit or the name of a matrix, but not a sentence
     number = number_in(text)
     is_whole = text.isdigit() or (number is not None and number.value == number.value.to_integral_value())
-    is_in_latex = (gold.is_marked and "box" in gold.written) or (text != gold.final and gold.final.startswith("$"))
+    is_in_latex |= (gold.is_marked and "box" in gold.written) or (text != gold.final and gold.final.startswith("$"))
     return is_in_latex and not is_whole and not _WORD.search(text) and any(map(str.isdigit, text))
 
 # %% ../../nbs/tasks/09_default_grade.ipynb #50b94e06
@@ -95,7 +101,7 @@ class DefaultGrade:
 
     def golds(self, task: Task) -> list[Gold] | None:
         """The task's right answers, or None if it has no field for them."""
-        name = answer_field_of(task) if self.answer_field == "auto" else self.answer_field
+        name = self._field_name(task)
         if name is None or (name == "answer" and name not in fields_of(task)):
             return None
         return golds_in(task, name)
@@ -104,8 +110,8 @@ class DefaultGrade:
         obstacle = _obstacle_to_all(golds)
         if obstacle is not None:
             self.warnings.once("answers", f"In task {task.id!r}, the answer {obstacle}. {_ADVICE}")
-        formulas = self.formulas(golds)
-        if same_answer(reply, [gold.written for gold in golds]):
+        formulas = self.formulas(golds, task)
+        if same_answer(reply, [gold.written for gold in golds]) or same_answer(reply, self._whole_text(task)):
             return True
 
         def matches(said: str) -> bool:
@@ -116,9 +122,18 @@ class DefaultGrade:
         answers = marked_answers(reply) or [reply]
         return len(answers) <= _MOST_MARKS and all(map(matches, answers))
 
-    def formulas(self, golds: list[Gold]) -> list[str]:
+    def _field_name(self, task: Task) -> str | None:
+        return answer_field_of(task) if self.answer_field == "auto" else self.answer_field
+
+    def _whole_text(self, task: Task) -> str | None:
+        """The answer field if that is text. It may spell an object, which the task may want word for word."""
+        value = fields_of(task).get(self._field_name(task) or "answer")
+        return value if isinstance(value, str) else None
+
+    def formulas(self, golds: list[Gold], task: Task) -> list[str]:
         """The answers that math-verify is asked about."""
-        formulas = [undressed(gold.final) for gold in golds if self.all_maths or _is_maths(gold)]
+        is_in_latex = _is_maths_problem(task)
+        formulas = [undressed(gold.final) for gold in golds if self.all_maths or _is_maths(gold, is_in_latex)]
         if formulas and find_spec("math_verify") is None:
             self.warnings.once("maths", _NO_MATHS.format(formulas[0]))
             return []
@@ -154,7 +169,7 @@ def warn_if_unearnable(grade: DefaultGrade, setup: Setup) -> None:
     examples: dict[str, Task] = {}
     for task in tasks:
         golds = grade.golds(task)
-        grade.formulas(golds or [])  # this warns if math-verify is missing
+        grade.formulas(golds or [], task)  # this warns if math-verify is missing
         obstacle = _task_obstacle(golds, setup, token_count)
         if obstacle is not None:
             counts[obstacle] += 1

@@ -108,7 +108,10 @@ def _rows_in_memory(source: Any) -> Iterator[Row]:
     is_data_frame = hasattr(source, "to_records")
     rows = source.to_dict("records") if is_data_frame else source  # type: ignore[attr-defined]
     for number, row in enumerate(rows):
-        yield f"Row {number}", copy.deepcopy(row)
+        try:
+            yield f"Row {number}", copy.deepcopy(row)
+        except RecursionError:
+            raise FormatError(f"Row {number}: its values are nested too deeply.") from None
 
 # %% ../../nbs/tasks/00_loading.ipynb #c1b92767
 def source_rows(

@@ -40,12 +40,15 @@ def _as_free_text(call: Call, policy: Policy) -> Call:
 def _demonstrations(rollouts: Rollouts, policy: Policy) -> list[Episode]:
     """The valid episodes that have a trainable call, with only those calls, as `policy`'s free text."""
     episodes = []
-    for episode in rollouts.episodes:
+    for number, episode in enumerate(rollouts.episodes):
         if episode.valid and any(call.trainable for call in episode.calls):
-            turns = [
-                replace(turn, calls=[_as_free_text(call, policy) for call in turn.calls if call.trainable])
-                for turn in episode.turns
-            ]
+            try:
+                turns = [
+                    replace(turn, calls=[_as_free_text(call, policy) for call in turn.calls if call.trainable])
+                    for turn in episode.turns
+                ]
+            except UsageError as error:
+                raise UsageError(f"In rollouts.episodes[{number}], of task {episode.task.id!r}: {error}") from error
             episodes.append(replace(episode, turns=turns))
     if not episodes:
         raise UsageError("These rollouts hold no valid episode with a trainable call, so there is nothing to imitate.")

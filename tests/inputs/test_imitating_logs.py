@@ -111,3 +111,9 @@ def test_imitate_reads_a_file_and_skips_replies_of_no_weight(policy, tmp_path, c
     run = wb.imitate(policy, file, progress=False, dir=tmp_path / "run")
     assert run.metrics["tokens"].sum() == 2 * len(["7", "<|im_end|>"])
     assert "differ in reward" in caplog.text
+
+
+def test_a_demonstration_that_is_too_long_is_named(tmp_path):
+    chats = [[{"role": "user", "content": "q " * count}, {"role": "assistant", "content": "a"}] for count in (1, 9000)]
+    with pytest.raises(wb.UsageError, match=r"rollouts.episodes\[1\].*tokens"):
+        wb.imitate(wb.pocket(), chats, dir=tmp_path)

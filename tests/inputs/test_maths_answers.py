@@ -33,6 +33,14 @@ def test_formulas_are_compared_by_meaning(gold, right, wrong):
     assert [reply for reply in wrong if reward(gold, reply) != 0] == []
 
 
+@pytest.mark.parametrize("layout", [{"problem": "?"}, {"ability": "math"}, {}])
+def test_the_answer_to_a_maths_problem_needs_no_box(layout):
+    env = wb.ToolEnv([], "Go.")
+    for gold, reply in [("2k+2", "2 + 2k"), ("x=5", "5"), ("3.5", r"\frac72")]:
+        env.reset(wb.Task(data={"answer": gold, **layout}))
+        assert env.step(rf"\boxed{{{reply}}}").reward == bool(layout)
+
+
 def test_whole_numbers_are_maths_only_on_request():
     for gold, reply in [("025", "25"), ("5", r"\boxed{\frac{10}{2}}"), (5, "x = 5")]:
         assert (reward(gold, reply), reward(gold, reply, grade="math")) == (0, 1)

@@ -10,11 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .cells import as_fields, first_value, nested_value
+from .cells import as_fields, first_filled, first_value, nested_value
 from .content import Content, text_in, tool_result
 from .tools import calls_in_text, tool_call
 from .trials import LoggedTrial, Unreadable
-from ..scoring import listed
 from ..text import Message, split_reasoning
 from ..util.errors import UsageError, check_name
 
@@ -65,7 +64,7 @@ def _refuse_role(item: Any, location: str) -> None:
 _WEIGHTS = ("weight", "loss_weight", "train", "training")
 _REASONING = ("reasoning_content", "reasoning", "thinking", "thinking_blocks")
 _CONTENTS = {"content", "value", "tool_calls", "function_call", "refusal", *_REASONING}
-_MESSAGE_FIELDS = {"role", "from", "type", "id", "name", "sampled", "channel", *_CONTENTS, *_WEIGHTS}
+_MESSAGE_FIELDS = {"role", "from", "type", "id", "name", "sampled", "channel", "loss", *_CONTENTS, *_WEIGHTS}
 _REPLY_FIELDS = {*_MESSAGE_FIELDS, "status", "finish_reason", "stop_reason", "summary"}
 _FINISH_REASONS = {
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"), "length"),
@@ -95,6 +94,8 @@ class Reply(Content):
             self._add_message(fields, trial)
 
         weight = first_value(fields, *_WEIGHTS)
+        if isinstance(fields.get("loss"), int):  # true or false; a float there is a measurement
+            weight = fields["loss"]
         if weight not in (None, 0, 1):
             raise UsageError(f"{trial.location}, gives a reply the weight {weight!r:.40}. It must be 0 or 1.")
         self.trainable = self.trainable and weight != 0
@@ -107,7 +108,9 @@ class Reply(Content):
             self.thoughts.append(text_in(content, trial) or text_in(fields.get("summary"), trial))
             return
         self.name = fields.get("name")
-        self.thoughts.append(text_in(first_value(fields, *_REASONING), trial))
+        reasoning = text_in(first_filled(fields, *_REASONING), trial)
+        is_repeated = reasoning and isinstance(content, str) and split_reasoning(content)[0] == reasoning.strip()
+        self.thoughts.append("" if is_repeated else reasoning)
         if _speaker(fields) in ("function_call", "tool_call"):
             thought, written = split_reasoning(content) if isinstance(content, str) else ("", content)
             self.thoughts.append(thought)
@@ -115,7 +118,7 @@ class Reply(Content):
             return
         self.add(content, trial)
         self.add(fields.get("refusal"), trial)
-        calls = listed(first_value(fields, "tool_calls", "function_call"))
+        calls = first_filled(fields, "tool_calls", "function_call")
         if isinstance(calls, str):
             self.calls += calls_in_text(calls, trial) if calls.strip() else []
         elif calls is not None:
@@ -134,7 +137,7 @@ class Reply(Content):
 
 # %% ../../../nbs/core/logs/04_chats.ipynb #598a47e9
 MAX_MESSAGES = 10_000
-_NOT_TEXT = ("audio", "images", "recipient")
+_NOT_TEXT = ("audio", "images", "recipient", "function_calls")
 
 
 @dataclass
@@ -164,10 +167,11 @@ class Chat:
         role = role_of(fields)
         if role is None:
             _refuse_role(item, self.trial.location)
-        if _CONTENTS.isdisjoint(fields) and fields.get("type") not in _ITEM_ROLES:
+        is_empty_reply = role == "assistant" and len(fields) == 1  # as `model_dump(exclude_none=True)` writes it
+        if _CONTENTS.isdisjoint(fields) and str(fields.get("type")) not in _ITEM_ROLES and not is_empty_reply:
             raise UsageError(f"{self.trial.location}, has a message without 'content': {item!r:.120}.")
         for name in _NOT_TEXT:
-            if listed(fields.get(name)):
+            if name in fields and first_filled(fields, name):
                 raise Unreadable(f"a message's {name!r}")
 
         if role == "assistant":
@@ -192,7 +196,7 @@ class Chat:
 
     def _add_prompt(self, role: str, fields: Mapping[str, Any]) -> None:
         self.trial.note_unread(fields, {*_MESSAGE_FIELDS, "status"})
-        if listed(fields.get("tool_calls")):
+        if first_filled(fields, "tool_calls"):
             raise Unreadable(f"tool calls in a {role} message")
         content = Content()
         content.add(first_value(fields, "content", "value"), self.trial)

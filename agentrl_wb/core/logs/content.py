@@ -21,9 +21,20 @@ from ..text import Message
 _TEXTS = ("text", "input_text", "output_text", "refusal")
 _THOUGHTS = ("thinking", "reasoning", "reasoning_text", "summary_text")
 _MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file", "input_file", "document")
+# Bedrock and Gemini name a part by its only key.
+_KEYED_PARTS = ("toolUse", "toolResult", "reasoningContent", "functionCall", "functionResponse", "inlineData", *_MEDIA)
 _PART_FIELDS = {"type", "text", "value", "content", "refusal", "thinking", "reasoning"}
 _RESULT_FIELDS = {"role", "from", "type", "id", "status", "content", "value", "output", "name", "requestor"}
 _RESULT_IDS = ("tool_call_id", "tool_use_id", "call_id")
+
+
+def _kind_of(part: Mapping[str, Any]) -> Any:
+    if part.get("type"):
+        return part["type"]
+    filled = [name for name, value in part.items() if value is not None]
+    if part.get("text") or filled == ["text"]:
+        return "text"
+    return filled[0] if len(filled) == 1 and filled[0] in _KEYED_PARTS else None
 
 
 @dataclass
@@ -36,15 +47,16 @@ class Content:
     def add(self, content: Any, trial: LoggedTrial) -> None:
         """Add text, one part, or a list of parts."""
         content = listed(content)
-        for part in content if isinstance(content, list | tuple) else [content]:
+        is_list = isinstance(content, list | tuple)
+        for part in content if is_list else [content]:
             if isinstance(part, str):
                 self.texts.append(part)
             elif not is_missing(part):
-                self._add_part(part, trial)
+                self._add_part(part, trial, is_alone=not is_list)
 
-    def _add_part(self, part: Any, trial: LoggedTrial) -> None:
+    def _add_part(self, part: Any, trial: LoggedTrial, is_alone: bool) -> None:
         fields = as_fields(part) or {}
-        kind = fields.get("type") or ("text" if fields.get("text") else None)
+        kind = _kind_of(fields)
         if kind is None:
             self.texts.append(_as_json(part, trial))
         elif kind in _TEXTS or kind in _THOUGHTS:
@@ -59,6 +71,8 @@ class Content:
             self.results.append(tool_result(fields, trial))
         elif kind == "redacted_thinking":
             trial.unread.add(kind)
+        elif is_alone and kind not in _KEYED_PARTS:  # an action or a state, with a `type` of its own
+            self.texts.append(_as_json(part, trial))
         else:
             raise Unreadable(f"content of type {kind!r:.40}")
 

@@ -6,12 +6,13 @@
 __all__ = ['trials_in']
 
 # %% ../../../nbs/core/logs/06_layouts.ipynb #c266a104
+import re
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
-from .cells import as_fields, cell_value, first_value, is_missing, nested_value, plain_data
-from .columns import REPLY_COLUMNS, find_conversation
+from .cells import cell_value, first_value, is_missing, nested_value, plain_data
+from .columns import REPLY_COLUMNS, find_conversation, has_reply, logged_error
 from .trials import LoggedTrial, Unreadable
 from ..records import Status
 from ..scoring import listed
@@ -124,14 +125,16 @@ def _trl(trial: LoggedTrial) -> None:
     trial.batch = listed(trial.row.get("step"))
     if "reward" in trial.row:
         return
-    others = [name for name in trial.row if name not in ("step", "prompt", "completion", "advantage")]
-    trial.reward_weights = {name: 1 for name in others if _is_number(trial.row[name])} or None
+    others = [name for name in trial.row if name not in ("step", "prompt", "completion", "advantage", "index")]
+    is_table = isinstance(trial.row["advantage"], str)
+    trial.reward_weights = {name: 1 for name in others if _is_number(trial.row[name], is_table)} or None
 
 
-def _is_number(cell: Any) -> bool:
-    if not isinstance(cell, str):
-        return cell is None or isinstance(cell, float)
-    return cell.lstrip("-").replace(".", "", 1).isdigit() and "." in cell
+def _is_number(cell: Any, is_table: bool) -> bool:
+    """TRL's rewards are floats, but in a table of text every number is text."""
+    if is_table and isinstance(cell, str):
+        return re.fullmatch(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?", cell.strip()) is not None
+    return cell is None or isinstance(cell, float)
 
 
 def _verl(trial: LoggedTrial) -> None:
@@ -147,6 +150,15 @@ _NAMES = {
 }
 
 
+def _kto(trial: LoggedTrial) -> None:
+    """KTO marks each conversation as desirable or not."""
+    for name in ("label", "kto_tag"):
+        mark = listed(trial.row.get(name))
+        if isinstance(mark, bool | str) and str(mark).lower() in ("true", "false"):
+            trial.success = str(mark).lower() == "true"
+            trial.reward_weights = {name: 1}
+
+
 def _one_conversation(trial: LoggedTrial, messages: str) -> None:
     find_conversation(trial, messages)
     row = trial.row
@@ -160,13 +172,11 @@ def _one_conversation(trial: LoggedTrial, messages: str) -> None:
         _verifiers_result(trial)
     elif column == "output" and "score" in row and isinstance(row.get("input"), str) and "instruction" not in row:
         _verl(trial)
-    elif isinstance(listed(row.get("label")), bool) and "reward" not in row:  # KTO's layout
-        trial.success = bool(row["label"])
-        trial.reward_weights = {"label": 1}
+    elif "reward" not in row:
+        _kto(trial)
 
-    error = first_value(row, "error")
-    is_error = bool(as_fields(error)) or (isinstance(error, str) and error.strip().lower() not in ("", "none", "null"))
-    if is_error and (column in REPLY_COLUMNS or first_value(row, "reward") is None or len(trial.items) < 2):
+    error = logged_error(row)
+    if error and (column in REPLY_COLUMNS or first_value(row, "reward") is None or not has_reply(trial.items)):
         trial.crashed(error)
 
 

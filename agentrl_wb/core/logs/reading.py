@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 from ..from_dict import as_verdict
 from .cells import as_fields, cell_value, column_key, is_missing, named_cell
 from .chats import Chat, item_fields, role_of
-from .columns import CHAT_COLUMNS, REPLY_COLUMNS
+from .columns import CHAT_COLUMNS, REPLY_COLUMNS, logged_error
 from .episodes import read_chat, turn_rewards, turns_of
 from .layouts import trials_in
 from .summary import Summary
@@ -160,6 +160,8 @@ class _Reading:
             self.summary.remark("with replies that are not to be trained", trial.location)
         if any(call.finish_reason == "length" for call in calls):
             self.summary.remark("with replies that were cut", trial.location)
+        if logged_error(trial.row):
+            self.summary.remark("with an 'error', which count as they have a reward", trial.location)
         if not calls[0].tools and any(call.tool_calls for call in calls):
             self.summary.remark("with tool calls but no schemas in 'tools'", trial.location)
         for name in _FOR_THE_TEMPLATE:
@@ -244,6 +246,8 @@ def groups_from_log(
                 reading.add(trial)
         except RecursionError:
             raise FormatError(f"{location}: its values are nested too deeply.") from None
+        except OverflowError:
+            raise FormatError(f"{location}: a number in it is too large.") from None
     if not reading.groups:
         error = FormatError if isinstance(source, str | os.PathLike) else UsageError
         raise error(f"There are no rows in {source!r:.120}.")

@@ -38,13 +38,15 @@ def _parquet_rows(content: bytes, path: Path, limit: int) -> Iterator[Row]:
     try:
         with interruptible():
             file = parquet.ParquetFile(arrow.BufferReader(content))  # reading it calls no Python, so loses no Ctrl-C
-        row_groups = map(file.metadata.row_group, range(file.num_row_groups))
-        check_size(sum(group.total_byte_size for group in row_groups), path, limit)
+        group_sizes = [file.metadata.row_group(place).total_byte_size for place in range(file.num_row_groups)]
+        check_size(sum(group_sizes), path, limit)
+        # A value that is stored once may fill every row of its group, so large groups are read a few rows at a time.
+        batch_size = min(64, limit // max([1, *group_sizes]))
         row_type = arrow.struct(file.schema_arrow)
         holds_json = "arrow.json" in str(row_type)
         size = 0
         number = 0
-        for batch in file.iter_batches(64):
+        for batch in file.iter_batches(batch_size):
             size += batch.nbytes
             check_size(size, path, limit)
             for row in batch.to_pylist():

@@ -27,7 +27,7 @@ from .near_misses import attempted_tool
 from .schemas import Tool, run_tool, schema_of, tool_name
 from .users import PERSONA, User, check_user, user_says
 from ...tasks.default_grade import DefaultGrade, Warnings, warn_if_unearnable
-from ...tasks.prompts import DEFAULT_PROMPT, opening_of
+from ...tasks.prompts import DEFAULT_PROMPT, opening_of, unshown_fields
 from ...tasks.signatures import check_grade_function, is_for_verl, verl_arguments, verl_result
 
 _INSTRUCTIONS = "Use the tools if they help. Then reply with the answer alone."
@@ -141,6 +141,10 @@ class ToolEnv(Env):
         self.task = task
         opening = opening_of(self.prompt, task)
         self._add_to_instructions(opening.system)
+        unshown = unshown_fields(self.prompt, task)
+        if unshown:
+            advice = f'To ask with a field, name it in ToolEnv\'s prompt=, as "{{{unshown[0]}}}".'
+            self._warnings.once("prompt", f"Task {task.id!r} has {unshown}, which the model is not shown. {advice}")
         if self._state is not None:
             originals = Originals(self._state)
             self._own_state = yield from awaited(self._state(task))
