@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from datetime import timedelta
 
 import pytest
 from call_writers import assert_same_calls, random_calls
@@ -183,6 +184,12 @@ def test_damage_never_raises(family):
         "<function_calls>add(a=__import__('os').getpid())</function_calls>",
         "<|tool_call>call:add{a:one}<tool_call|>",
         "<function=add><parameter=a>1</parameter> or 2 </function>",
+        "Action 1: Add[1]",
+        "Action: add: 1",
+        "Action: add Action Input: 1",
+        '{"action": "Add", "action_input": 1}',
+        "```python\nprint(default_api.add(a=1))\n```",
+        pytest.param("<add>\n<a>" + "1" * 3000 + "</a>\n</add>", id="long tags"),
     ],
 )
 def test_a_foreign_or_damaged_call_gets_feedback(reply):
@@ -210,10 +217,15 @@ def test_a_foreign_or_damaged_call_gets_feedback(reply):
         "<tool_call_id>7</tool_call_id>",
         "import functools\nfunctools.reduce(add, [1])",
         "答えは add を使うと 3 です。",
+        '{"name": "Python", "year": 1991}',
+        "Python [1] was first released in 1991 [2].",
+        "The result:\n```python\n{'a': 1}\n```",
+        "select city,\n  count(*)\nfrom orders",
+        "<answer>\nSELECT city,\n  COUNT(*)\nFROM orders\n</answer>",
     ],
 )
 def test_an_answer_that_mentions_a_tool_stays_an_answer(reply):
-    assert find_calls(reply) == [] and attempted_tool(reply, ["add", "count", "select"]) is None
+    assert find_calls(reply) == [] and attempted_tool(reply, ["add", "count", "select", "python"]) is None
 
 
 def test_a_value_may_hold_the_tags_of_its_format_or_lack_its_closing_tag():
@@ -221,6 +233,48 @@ def test_a_value_may_hold_the_tags_of_its_format_or_lack_its_closing_tag():
     assert find_calls(f"<function=run><parameter=code>{code}</parameter></function>")[0].arguments == {"code": code}
     reply = "<function=add>\n<parameter=a>\n1\n<parameter=b>\n2\n</function>\n</tool_call>"
     assert find_calls(reply) == [ToolCall("add", {"a": "1", "b": "2"}, xml=True)]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value><arg_key>b</arg_key>2</arg_value></tool_call>",
+        "<tool_call>add<arg_key>a</arg_key><arg_value>1\nb</arg_key><arg_value>2</arg_value></tool_call>",
+        "<tool_call>add<arg_key>a</arg_key><arg_value>1\n<tool_call>now</tool_call>",
+        "<tool_call><function=add><parameter=a>1</tool_call><tool_call><function=now></function></tool_call>",
+        "<function=add><parameter=a>1</function> Next: <function=add><parameter=b>2</parameter></function>",
+        '<invoke name="add"><parameter name="a">1<invoke name="now"></invoke>',
+        "<function=add><parameter=a>1</parameter><parameter=a>2</parameter></function>",
+        "<|tool_call_start|>[add(a='1')]\n[add(a='2')]<|tool_call_end|>",
+    ],
+)
+def test_a_value_never_swallows_or_replaces_another(reply):
+    (call,) = find_calls(reply)
+    assert call.problem
+
+
+def test_a_value_ends_with_its_call_and_no_sooner():
+    reply = '<invoke name="add"><parameter name="a">1</invoke>\n<invoke name="now"></invoke>'
+    assert find_calls(reply) == [ToolCall("add", {"a": "1"}, xml=True), ToolCall("now", {}, xml=True)]
+    (call,) = find_calls("<function=find><parameter=text><function=add></parameter></function>")
+    assert call.arguments == {"text": "<function=add>"}
+    (call,) = find_calls("<|tool_call_start|>[run(code='x = [f('a')] * 2')]<|tool_call_end|>")
+    assert call.arguments == {"code": "x = [f('a')] * 2"}
+
+
+@pytest.mark.parametrize("family", [*WRITERS, "glm"])
+def test_each_format_gives_a_tool_the_same_values(family):
+    received = []
+
+    def install(code: str, version: str, wait: timedelta, tags: list[str], limit: int | None = 1):
+        received.append((code, version, wait, tags, limit))
+
+    arguments = {"code": "007", "version": 3.0, "wait": 60, "tags": ["1"], "limit": None}
+    glm = "<tool_call>install" + each("<arg_key>{}</arg_key><arg_value>{}</arg_value>", arguments) + "</tool_call>"
+    env = wb.ToolEnv([install])
+    env.reset(wb.Task(data={"question": "?"}))
+    env.step(glm if family == "glm" else written(family, [("install", arguments)]))
+    assert received == [("007", "3.0", timedelta(minutes=1), ["1"], None)]
 
 
 THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
@@ -262,6 +316,8 @@ def test_reasoning_is_split_off(reply, reasoning, answer):
         ("add(", "x\n", ""),
         ("", "```a\n", "add"),
         ("add", " ", "x"),
+        ("add\n", "select a\n", ""),
+        ("<tool_call>add", "<arg_key>a</arg_key><arg_value>1", ""),
         ("add", "\n", "x"),
         ("<function=add><parameter=a>", "</parameter> ", ""),
         ("<|tool_call>call:add{a:", "[", ""),

@@ -200,3 +200,25 @@ def test_malformed_replies_are_trained_on_and_an_edited_tool_is_noticed(train, m
     monkeypatch.setattr(add, "__defaults__", (3,))
     with pytest.raises(wb.UsageError, match="other settings"):
         train(wb.ToolEnv([add], grade=lambda answer, task: len(answer) % 3), **options)
+
+
+def test_a_default_that_is_a_local_variable_is_that_very_object():
+    notes = []
+
+    def note(text: str, notes=notes):
+        notes.append(text)
+
+    env = wb.ToolEnv([note])
+    env.reset(wb.Task(data={"question": "?"}))
+    env.step('{"name": "note", "arguments": {"text": "kept"}}')
+    assert notes == ["kept"]
+
+
+def test_a_number_too_long_to_write_is_feedback():
+    def power(exponent: int):
+        return 10**exponent
+
+    env = wb.ToolEnv([power])
+    env.reset(wb.Task(data={"question": "?"}))
+    (result,) = env.step('{"name": "power", "arguments": {"exponent": 5000}}').observation
+    assert result["content"].startswith("Error: ValueError")

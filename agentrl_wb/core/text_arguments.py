@@ -87,6 +87,8 @@ class _Allowed:
                 self.types.add(name)
             if name == "string" and "format" not in schema:
                 self.takes_free_text = True
+        if schema.get("format") == "duration":  # pydantic takes a number of seconds too, but not as a string
+            self.types.add("number")
 
 # %% ../../nbs/core/26_text_arguments.ipynb #c6b09667
 _CONSTANTS = {"None": None, "True": True, "False": False}

@@ -225,11 +225,28 @@ def test_the_users_own_fields_are_recorded_and_never_changed():
         said([{"type": "text", "text": ""}, {"type": "output_text", "text": "四"}], "eos", reasoning="数える"),
         said("\n\n四", None, reasoning_content="数える", refusal=None, tool_calls=[]),
         said("数える\n</think>\n\n四", "end_turn"),
+        said("四", "COMPLETE", reasoning="数える"),
     ],
 )
 def test_the_forms_of_content_and_reasoning(reply):
     completion = read_completion(reply)
     assert (completion.content, completion.reasoning, completion.trouble) == ("四", "数える", "")
+
+
+def test_an_answer_may_quote_the_closing_tag_if_the_server_splits_off_reasoning():
+    completion = read_completion(said("End it with </think> here.", reasoning_content="Hm."))
+    assert (completion.reasoning, completion.content) == ("Hm.", "End it with </think> here.")
+
+
+def test_a_call_that_the_server_repeats_or_loses(tmp_path):
+    text = 'Adding.<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+    for reply in (calling(("add", '{"a": 1}'), content=text), calling(content=text)):
+        with serving(lambda *_, reply=reply: reply) as server:
+            (call,) = wb.Remote(server.url, "m").ask(["a"])
+        assert call.answer.startswith("Adding.") and len(find_calls(call.answer)) == 1
+    with serving(lambda *_: calling(content="Adding.")) as server, pytest.raises(wb.WorkbenchError, match="sent none"):
+        wb.Remote(server.url, "m", cache=tmp_path).ask(["a"])
+    assert not list(tmp_path.iterdir())
 
 
 def test_no_json_breaks_the_reader():

@@ -322,3 +322,10 @@ def test_another_option_is_refused_by_name(options, named, tmp_path):
     published(stock(folder), tmp_path, **{"target_modules": ["q_proj"]} | options)
     with pytest.raises(wb.UsageError, match=f"not plain LoRA.*{named}"):
         load(folder, tmp_path)
+
+
+def test_an_adapter_on_llama_4s_router_is_refused_by_name(tmp_path):
+    folder = checkpoint("llama4")
+    published(stock(folder), tmp_path, target_modules=["q_proj", "router"])
+    with pytest.raises(wb.UsageError, match=r"the router .*feed_forward\.router among"):
+        load(folder, tmp_path)

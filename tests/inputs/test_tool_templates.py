@@ -11,9 +11,11 @@ from test_templates import NAMES, tokenizer_for
 
 import agentrl_wb as wb
 from agentrl_wb.cli.doctor import _tool_findings
+from agentrl_wb.core.sampler import Request, ToolAsk
 from agentrl_wb.core.tool_calls import TEXT_PROTOCOL, find_calls, unmarked
 from agentrl_wb.models.chat.codec import Codec
 from agentrl_wb.models.chat.template import reasoned_message
+from agentrl_wb.models.local.generation import Draft
 from agentrl_wb.serving.chats import Chat
 from agentrl_wb.serving.recognition import SentReplies
 from agentrl_wb.serving.replies import reply_message
@@ -142,6 +144,33 @@ def test_a_required_call_is_begun_in_the_models_format(name):
     for direct in {True, not codec.format.has_channels}:
         reply = codec.reply(codec.prompt([QUESTION], TOOLS, direct), [*ids, codec.stop_ids[0]], None, ())
         assert results_of(reply) == [{"role": "tool", "content": "42"}]
+
+
+def test_a_required_call_of_gpt_oss_does_not_start_in_the_final_channel():
+    codec = codec_for("gptoss")
+    draft = Draft(Request(ToolAsk([QUESTION], tools=TOOLS, tool="double"), 0, wb.Sampling()), codec, context=10_000)
+    begun = draft.prompt.text.partition("Twice 21?<|end|>")[2]
+    assert begun == "<|start|>assistant to=functions.double<|channel|>commentary json<|message|>"
+    for token in [*codec.controls.encode('{"number": 21}', continuing=True), codec.controls.ids["<|call|>"]]:
+        draft.add(token, 0.0, 0.0)
+    assert results_of(draft.call("model", "version")) == [{"role": "tool", "content": "42"}]
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if re.match("gemma4|gptoss", name)])
+@pytest.mark.parametrize(
+    "properties",
+    [
+        {"type": {"type": "string", "description": "@shown@"}},
+        {"item": {"type": "object", "properties": {"required": {"type": "string", "enum": ["@shown@"]}}}},
+        {"size": {"type": "integer", "enum": [1, 2], "default": 1, "description": "@shown@"}},
+    ],
+)
+def test_a_schema_that_the_template_cannot_show_gets_the_plain_protocol(name, properties):
+    tool = {"type": "function", "function": {"name": "order", "parameters": {"properties": properties}}}
+    tools = Chat.of({"messages": [QUESTION], "tools": [tool]}).tools
+    reply = {"role": "assistant", "content": '{"name": "order", "arguments": {"text": "@given@"}}'}
+    text = codec_for(name).prompt([QUESTION, reply, {"role": "tool", "content": "@done@"}], tools).text
+    assert "@shown@" in text and "@given@" in text and "@done@" in text
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -58,12 +58,14 @@ def _value(cursor: Cursor) -> Any:
     return _literal(tokens)
 
 # %% ../../../nbs/core/call_formats/03_python_calls.ipynb #59d2bcb0
-_AFTER_VALUE = rf"\s*+(?:,\s*+{NAME}\s*+=|,?\s*+\)\s*+(?:\]|,\s*+{NAME}\(|<\||\Z))"
+_AFTER_VALUE = rf"\s*+(?:,\s*+{NAME}\s*+=|,?\s*+\)\s*+(?:\]?\s*+(?:<\||\Z)|,\s*+{NAME}\())"
+
+_NEXT_CALL = rf"\)\][\s,]*+\[{NAME}\("
 
 
 def _loose_string(cursor: Cursor, quote: str) -> Any:
     body = cursor.expect(rf"{quote}((?:\\.|(?!{quote}{_AFTER_VALUE})[^\\])*+){quote}", "the end of a string")[1]
-    if re.search(rf"{quote}[\s,]*+(?:{NAME}=|\+)|{quote}[\s,]++{quote}", body):
+    if re.search(rf"{quote}[\s,]*+(?:{NAME}=|\+)|{quote}[\s,]++{quote}|{quote}{_NEXT_CALL}", body):
         raise Unreadable(_NOT_A_LITERAL)
     escaped = re.sub(rf"(\\.)|{quote}", lambda match: match[1] or f"\\{quote}", body, flags=re.DOTALL)
     return _literal([quote + escaped + quote])

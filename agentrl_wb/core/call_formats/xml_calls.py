@@ -8,60 +8,87 @@ __all__ = ['XML_FORMATS']
 # %% ../../../nbs/core/call_formats/02_xml_calls.ipynb #5cc5d9c2
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from .calls import NAME, CallFormat, Cursor, Read, ToolCall, Unreadable
 from .json_calls import call_with, json_at, whole_json
 
 # %% ../../../nbs/core/call_formats/02_xml_calls.ipynb #078fc8f9
+_PREFIX = r"(?:\w{1,20}:|\uff5cDSML\uff5c ?)?"
+_AFTER_CALL = rf"\Z|</?{_PREFIX}(?:tool_calls?|function_calls)>|<function=|<{_PREFIX}invoke "
+
+
 @dataclass(frozen=True)
 class _Dialect:
-    """Patterns for what opens an argument, with its key as the first group, what closes it, and what ends the call."""
+    """Patterns for what opens an argument, with its key as the first group, what closes it, and what ends the call.
+
+    `swallowed` is found in a value that has run on into a later argument or call.
+    """
 
     opening: str
     closing: str
     ending: str
     ending_name: str
+    swallowed: str
     own_lines: bool = False
 
     def read(self, start: re.Match[str]) -> Read:
         cursor = Cursor(start)
         if cursor.take(r"(?=\{)"):  # Llama 3.1 can be asked for JSON between these tags
-            arguments, cursor.position = json_at(cursor.text, cursor.position)
+            as_json, cursor.position = json_at(cursor.text, cursor.position)
             cursor.expect(self.ending, self.ending_name)
-            return [call_with(start[1], arguments)], cursor.position
+            return [call_with(start[1], as_json)], cursor.position
 
-        arguments = {}
+        arguments: dict[str, Any] = {}
         is_typed = False
         while not cursor.take(self.ending):
             opening = cursor.expect(self.opening, f"an argument or {self.ending_name}")
             value = self._value(cursor)
             is_typed = ' string="' in opening[0]
-            arguments[opening[1]] = whole_json(value) if ' string="false"' in opening[0] else value
+            argument = whole_json(value) if ' string="false"' in opening[0] else value
+            if opening[1] in arguments and arguments[opening[1]] != argument:
+                raise Unreadable(f"it gives {opening[1]} twice")
+            arguments[opening[1]] = argument
         return [ToolCall(start[1], arguments, xml=not is_typed)], cursor.position
 
     def _value(self, cursor: Cursor) -> str:
         closed = rf"(?P<closed>{self.closing})(?=\s*+(?:{self.opening}|{self.ending}))"
-        left_open = rf"(?={self.opening}|{self.ending}\s*+(?:\Z|</?tool_call>|<function=))"
+        left_open = rf"(?={self.opening}|{self.ending}\s*+(?:{_AFTER_CALL}))"
         end = re.compile(f"{closed}|{left_open}").search(cursor.text, cursor.position)
         if end is None:
             raise Unreadable(f"{self.ending_name} is missing")
         value = cursor.text[cursor.position : end.start()]
         if not end["closed"] and re.search(self.closing, value):
             raise Unreadable("it has text between its arguments")
+        if re.search(self.swallowed, value + end[0]):
+            raise Unreadable("a tag is missing in it")
         cursor.position = end.end()
         return value.removeprefix("\n").removesuffix("\n") if self.own_lines else value
 
 # %% ../../../nbs/core/call_formats/02_xml_calls.ipynb #2f96b0de
 _KEY = r'([^<>"\n]{1,128}+)'
-_PREFIX = r"(?:\w{1,20}:|\uff5cDSML\uff5c ?)?"
 
-_QWEN = _Dialect(f"<parameter={_KEY}>", "</parameter>", "</function>", "</function>", own_lines=True)
-_GLM = _Dialect(rf"<arg_key>{_KEY}</arg_key>\s*+<arg_value>", "</arg_value>", "</tool_call>", "</tool_call>")
+_QWEN = _Dialect(
+    opening=f"<parameter={_KEY}>",
+    closing="</parameter>",
+    ending="</function>",
+    ending_name="</function>",
+    swallowed=rf"<function={NAME}>\s*+\Z",
+    own_lines=True,
+)
+_GLM = _Dialect(
+    opening=rf"<arg_key>{_KEY}</arg_key>\s*+<arg_value>",
+    closing="</arg_value>",
+    ending="</tool_call>",
+    ending_name="</tool_call>",
+    swallowed=rf"<arg_key>{_KEY}<|</arg_key>\s*+<arg_value>|<tool_call>\s*+{NAME}\s*+\Z",
+)
 _INVOKE = _Dialect(
     opening=f'<{_PREFIX}parameter name="{_KEY}"(?: string="(?:true|false)")?>',
     closing=f"</{_PREFIX}parameter>",
     ending=f"</{_PREFIX}invoke>",
     ending_name="</invoke>",
+    swallowed=rf'<{_PREFIX}invoke name="{NAME}">\s*+\Z',
 )
 XML_FORMATS = [
     CallFormat(re.compile(f"<function=({NAME})>"), _QWEN.read),

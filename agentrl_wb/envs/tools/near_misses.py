@@ -11,34 +11,40 @@ from collections.abc import Iterable
 
 # %% ../../../nbs/envs/tools/02_near_misses.ipynb #b42c8a65
 _TAG = r"(?:<[^<>\n]{1,40}+>|\[/?(?-i:[A-Z_]{4,20}+)\])"
-_LABEL = r"(?:action|call|tool|function)(?:[ _](?:call|name))?[*\u273f]{0,2}[ \t]*+:[* \t]*+"
+_LABEL = r"(?:action|call|tool|function)(?:[ _](?:call|name|\d{1,3}))?[*\u273f]{0,2}[ \t]*+:[* \t]*+"
 _NAMESPACE = r"(?:(?:functions|tools|default_api)\.)?"
 _LINE_START = rf"^(?:{_TAG}|[ \t`\[@>]){{0,20}}+(?:[*\u273f]{{0,2}}{_LABEL})?{_NAMESPACE}"
 _LINE_END = rf"(?:{_TAG}|[ \t`.;]){{0,20}}+$"
 _NAME_KEY = r"(?:name|tool|tool_name|function|function_name|action|recipient_name)"
 
-# In each form, NAME stands for the tool's name.
+# In each form, NAME stands for the tool's name, in any case unless it is inside (?-i:).
 _FORMS = (
-    rf"{_LINE_START}NAME(?:\(| ?[\[{{]).*[)\]}}]{_LINE_END}",  # add(1, 2)
+    rf"{_LINE_START}(?:NAME[(\[{{]|(?-i:NAME) [\[{{]).*[)\]}}]{_LINE_END}",  # add(1, 2)
     rf"{_LINE_START}NAME\((?:[^)]{{0,2000}}+\Z|[ \t]*+$|\w++=[^)\n]*+$)",  # the same, cut or over several lines
     rf"""{_LINE_START}NAME(?::\d++)?(?:{_TAG}|[\s:`]|json){{0,20}}+\{{\s*+["'}}]""",  # add, and then an object
-    rf"^[ \t*\u273f]*+{_LABEL}`?NAME`?[ \t]*+$",  # Action: add
+    rf"^[ \t*\u273f]*+{_LABEL}`?NAME`?[ \t]*+(?:$|[\[{{]|action input:)",  # Action: add
+    r"^action(?: \d{1,3})?: NAME:",  # Action: add: 1 2
     r"^[ \t-]*+name:[ \t]*+NAME\s++(?:arguments|parameters|args|input):",  # YAML
-    rf"""[{{,]\s*+["']?{_NAME_KEY}["']?\s*+:\s*+["']{_NAMESPACE}NAME["']""",  # {"tool": "add"}
+    rf"""[{{,]\s*+["']?{_NAME_KEY}["']?\s*+:\s*+["']{_NAMESPACE}(?-i:NAME)["']""",  # {"tool": "add"}
+    rf"""\{{\s*+"(?!name"){_NAME_KEY}"\s*+:\s*+"NAME["]""",  # {"action": "Add"}
     r"""\{\s*+["']NAME["']\s*+:\s*+\{""",  # {"add": {"a": 1}}
     r"""<NAME>(?s:.{0,2000})</NAME>|^<NAME(?: \w++=["'][^<>]{0,2000}+|/)>""",  # <add a="1"/>
+    r"^<NAME>\s*+<\w++>",  # <add><a>, however long its values are
     r"""<[\w:]{0,20}(?:tool|function|call|invoke|action)\w{0,20}+(?: \w++)?[=:]["']?NAME(?![\w.-])""",  # <tool="add">
     r"<[\w:]{0,20}(?:tool|function|invoke|action)\w{0,20}+>\s*+(?:<name>)?NAME\s*+[<({\n]",  # <tool>add</tool>
     rf"<[|\uff5c][^<>\n]{{1,40}}[|\uff5c]>\s*+{_NAMESPACE}NAME\s*+[<(\[{{]",  # after a special token
     r"to=functions\.NAME\b|\A\s*+to=NAME\b|call:NAME\{",  # gpt-oss and Gemma, with their special tokens stripped
+    r"\bdefault_api\.NAME\(",  # Gemini
     r"\[NAME\((?:\w++=.{0,500})?\)\]\s*+\Z",  # LFM, likewise
 )
 
 # %% ../../../nbs/envs/tools/02_near_misses.ipynb #7ff854d6
 _CODE_BLOCK = re.compile(r"```(\w*+)[ \t]*+\n(.*?)(?:```|\Z)", re.DOTALL)
 _DATA_LANGUAGES = ("json", "xml", "yaml", "text")
+_LANGUAGES = (*_DATA_LANGUAGES, "python", "javascript", "bash", "shell", "sql")  # each is also a name for a tool
 _DEFINITION = r"^[ \t]*+(?:async |export )?(?:def|function|func|fn|class) NAME\b|^(?:from \S++ )?import NAME\b"
 _QUERY = re.compile(r"\s*+(?:SELECT|WITH)\s.*\bFROM\b", re.DOTALL)
+_COLUMNS = re.compile(r"^[ \t]*+(?:SELECT\s.{0,1000}?\bFROM|select\s.{0,1000}?\bfrom)\b", re.DOTALL | re.MULTILINE)
 
 
 def _without_programs(reply: str, name: str) -> str:
@@ -47,9 +53,11 @@ def _without_programs(reply: str, name: str) -> str:
         is_data = language.lower() in _DATA_LANGUAGES or code.lstrip().startswith(("{", "[", "<"))
         statements = [line for line in code.splitlines() if line.strip() and not line.startswith("#")]
         begins_with_name = bool(statements) and name.lower() in statements[0].lower()
-        return block[0] if is_data or (begins_with_name and language.lower() != "sql") else ""
+        if not (is_data or (begins_with_name and language.lower() != "sql")):
+            return ""
+        return f"```\n{code}```" if language.lower() in _LANGUAGES else block[0]
 
-    return _CODE_BLOCK.sub(unless_program, reply)
+    return _COLUMNS.sub("", _CODE_BLOCK.sub(unless_program, reply))
 
 
 def _has(form: str, name: str, text: str) -> bool:

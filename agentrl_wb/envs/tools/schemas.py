@@ -71,6 +71,7 @@ def run_tool(tool: Tool, call: ToolCall) -> Waiting[tuple[str, bool]]:
     try:
         positional, keywords = parameters.arguments(tool, given)  # a validator may raise as the tool may
         result = drained((yield from awaited(tool(*positional, **keywords))))
+        return result_text(result), True  # Python refuses to write a number with over 4,300 digits
     except WrongArguments as faults:
         return f"Error: wrong arguments for {call.name}. {faults}.", False
     except (ConnectionError, TimeoutError, WorkbenchError):
@@ -85,4 +86,3 @@ def run_tool(tool: Tool, call: ToolCall) -> Waiting[tuple[str, bool]]:
         if isinstance(error, ImportError | NameError) and not evaluated:  # a bug in the tool itself
             raise
         return f"Error: {type(error).__name__}: {error}", False
-    return result_text(result), True

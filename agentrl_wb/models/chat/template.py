@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import zip_longest
 from typing import Any
 
@@ -95,6 +95,19 @@ def _probe_tools(name: str, properties: dict[str, Any]) -> list[Any]:
     parameters = {"type": "object", "properties": properties}
     return [{"type": "function", "function": {"name": name, "description": "A probe.", "parameters": parameters}}]
 
+
+def _parameter_names(tools_as_json: str) -> list[str]:
+    """The names of the tools' parameters, and of the fields inside those."""
+    names: set[str] = set()
+
+    def note(schema: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(schema.get("properties"), dict):
+            names.update(schema["properties"])
+        return schema
+
+    json.loads(tools_as_json, object_hook=note)
+    return sorted(names)
+
 # %% ../../../nbs/models/chat/00_template.ipynb #d47ea0cf
 _PROBE_TOOLS = _probe_tools("probe", {"text": {"type": "string", "description": "A text."}})
 
@@ -131,6 +144,7 @@ class Template:
         self._source = self.kwargs.pop("chat_template", None if tokenizer.chat_template else _PLAIN)
         self._foldings: dict[Any, int] = {}
         self._shown_calls: dict[Any, str] = {}
+        self._cached_shows = lru_cache(maxsize=256)(self._shows)
         self._in_parts: set[str] = set()  # so that the next line's probes are rendered as they are
         self._in_parts = roles_in_parts(self._attempt)
         self.takes_tools = "@tool@" in self._attempt([QUESTION], _probe_tools("@tool@", {}))
@@ -139,8 +153,10 @@ class Template:
         """The text of a conversation, followed by the opening of a reply if `prompt` is set."""
         if tools:
             read_from_text = any(ANY_FORMAT in tool for tool in tools)
-            template_suits = self.calls_are_readable if read_from_text else self.takes_tools
             tools = unmarked(tools)
+            template_suits = self.takes_tools
+            if read_from_text:
+                template_suits = self.calls_are_readable and self._cached_shows(json.dumps(tools, default=str))
             if not template_suits:
                 messages = _with_schemas(messages, tools, with_protocol=read_from_text)
                 tools = None
@@ -183,6 +199,13 @@ class Template:
     def after_question(self, *messages: Message) -> str:
         """What the template writes for `messages` after a question, with a tool on offer. Nothing, if it raises."""
         return self._attempt([QUESTION, *messages], _PROBE_TOOLS).rpartition(QUESTION["content"])[2]
+
+    def _shows(self, tools_as_json: str) -> bool:
+        """Whether the template renders these tools, and leaves out no parameter because of its name."""
+        names = _parameter_names(tools_as_json)
+        probes = {name: {"type": "string", "description": "@parameter@"} for name in names}
+        shown = self._attempt([QUESTION], _probe_tools("probe", probes)).count("@parameter@")
+        return shown >= len(names) and bool(self._attempt([QUESTION], json.loads(tools_as_json)))
 
     def _fitted(self, message: Message, following: Message | None, tools: list[Any] | None) -> Message:
         """A message with calls, in the first form of which the template writes every part."""

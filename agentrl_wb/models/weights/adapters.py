@@ -28,7 +28,7 @@ from ...core.util.interrupts import interruptible
 from .adapter_names import adapts_single_experts, paths_in, renamed, retargeted
 from .adapter_options import turn_off_training_options, why_not_plain_lora
 from .loading import Base
-from .lora import streamline
+from .lora import adapts_parameter, streamline
 from .vision_wrappers import has_text_only_class
 from .with_unsloth import add_unsloth_lora, set_unsloth_checkpointing
 
@@ -45,12 +45,15 @@ def _top_blocks(model: Any, share: float) -> torch.nn.Module:
     return blocks[-count:]
 
 
+def _is_router(module: Any) -> bool:
+    return type(module).__name__.endswith("Router")  # Llama 4's is a linear layer that returns several tensors
+
+
 def _takes_lora(base: Base, name: str, module: torch.nn.Module) -> bool:
     from transformers.pytorch_utils import Conv1D
 
     refused_by_peft = "mamba" in base.config.model_type and name.endswith("out_proj")
-    is_router = type(module).__name__.endswith("Router")  # Llama 4's is a linear layer that returns several tensors
-    return isinstance(module, torch.nn.Linear | Conv1D) and not (refused_by_peft or is_router)
+    return isinstance(module, torch.nn.Linear | Conv1D) and not (refused_by_peft or _is_router(module))
 
 
 def lora_config(base: Base, rank: int, share: float) -> Any:
@@ -296,6 +299,13 @@ def _attach_to_fused_experts(base: Base, config: Any, weights: dict[str, torch.T
     return model
 
 
+def _refuse_adapted_routers(model: Any) -> None:
+    """peft wraps a router that is a linear layer, and then fails in the first forward pass."""
+    for name, layer in model.get_base_model().named_modules():
+        if _is_router(layer._modules.get("base_layer")) and not adapts_parameter(layer):
+            raise UsageError(f"it has the router {name} among its target_modules, which peft cannot run. {_MERGE_IT}")
+
+
 def load_adapter(base: Base, folder: Path) -> tuple[Any, Any]:
     """The adapter in `folder` on `base`, and the configuration for a run to record, with the file's own paths."""
     config, weights = read_adapter(folder)
@@ -304,6 +314,7 @@ def load_adapter(base: Base, folder: Path) -> tuple[Any, Any]:
             return _attach_to_fused_experts(base, config, weights), config
         fitted = fitted_config(config, weights, base.model)
         model = attach(base, fitted, seed=0, weights=weights)
+        _refuse_adapted_routers(model)
         return model, model.peft_config["default"] if fitted is config else config
     except ValueError as error:
         raise UsageError(f"Cannot put {folder} on {base.name}: {error}") from error

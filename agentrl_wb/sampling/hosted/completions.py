@@ -16,9 +16,11 @@ from typing import Any
 from ...core.records import Call
 from ...core.sampler import Request
 from ...core.text import split_reasoning
+from ...core.tool_calls import find_calls, text_beside_calls
 
 # %% ../../../nbs/sampling/hosted/02_completions.ipynb #e0d789a1
-_FINISHED = {"", "stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "eos", "eos_token"}
+_FOR_A_CALL = {"tool_calls", "tool_call", "function_call", "tool_use"}
+_FINISHED = {"", "stop", "end_turn", "stop_sequence", "eos", "eos_token", "complete", "completed", "normal"}
 _CUT = {"length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"}
 _FILTERED = re.compile(r"content.filter|safety|recitation|blocklist|prohibited|spii|sensitive|guardrail|refusal")
 
@@ -35,7 +37,7 @@ def _trouble(choice: Mapping[str, Any], refusal: str) -> str:
     for word in (reason, native_reason):
         if _FILTERED.search(word):
             return f"filtered the reply ({word!r:.60}). Reword the prompt, or change the server's content filter."
-    if reason not in _FINISHED | _CUT or "malformed" in native_reason or choice.get("error"):
+    if reason not in _FINISHED | _FOR_A_CALL | _CUT or "malformed" in native_reason or choice.get("error"):
         cause = choice.get("error") or native_reason or reason
         return f"broke the reply off ({cause!r:.200}). It was not cached, so a new run asks again."
     return ""
@@ -85,9 +87,9 @@ def _tool_call_texts(message: Mapping[str, Any]) -> list[str]:
     return texts
 
 # %% ../../../nbs/sampling/hosted/02_completions.ipynb #2fbb9f04
-def _split_content(content: str) -> tuple[str, str]:
-    """The reasoning in `content`, and the rest."""
-    if "</think>" in content and "<think>" not in content:
+def _split_content(content: str, was_parsed: bool = False) -> tuple[str, str]:
+    """The reasoning in `content`, and the rest. If the server has split off the reasoning, a tag may be a quotation."""
+    if not was_parsed and "</think>" in content and "<think>" not in content:
         return split_reasoning(f"<think>{content}")
     return split_reasoning(content)
 
@@ -109,7 +111,21 @@ def _counts_reasoning(usage: Any) -> bool:
     in_total_only = prompt > 0 and _count(usage, "total_tokens") > prompt + _count(usage, "completion_tokens")
     return in_total_only or _count(usage.get("completion_tokens_details"), "reasoning_tokens") > 0
 
-# %% ../../../nbs/sampling/hosted/02_completions.ipynb #ac194e17
+# %% ../../../nbs/sampling/hosted/02_completions.ipynb #354a6f50
+_LOST_CALL = "ended the reply for a tool call, and sent none. Check the server's parser of tool calls."
+
+
+def _without_repeated_calls(content: str, tool_calls: list[str]) -> str:
+    in_content = [call.name for call in find_calls(content)] if tool_calls else []
+    is_repeated = in_content and in_content == [call.name for call in find_calls("".join(tool_calls))]
+    return text_beside_calls(content) if is_repeated else content
+
+
+def _lost_its_call(choice: Mapping[str, Any], content: str, tool_calls: list[str]) -> bool:
+    reason, _ = _finish_reasons(choice)
+    return reason in _FOR_A_CALL and not (tool_calls or find_calls(content))
+
+# %% ../../../nbs/sampling/hosted/02_completions.ipynb #57bc8fc3
 @dataclass(frozen=True)
 class Completion:
     """`content` is what follows the `reasoning`. A completion with any `trouble` is not the model's answer."""
@@ -128,16 +144,21 @@ def _completion(reply: Any) -> Completion:
     may_lack_message = was_cut or _trouble(choice, refusal="")
     message = (choice.get("message") or {}) if may_lack_message else choice["message"]
     texts = _texts_by_kind(message.get("content"))
-    inline_reasoning, content = _split_content(texts["text"])
-    separate_reasoning = _plain_text(message.get("reasoning_content") or message.get("reasoning"))
-    reasoning = inline_reasoning or separate_reasoning or texts["reasoning"]
+    separate_reasoning = _plain_text(message.get("reasoning_content") or message.get("reasoning")) or texts["reasoning"]
+    inline_reasoning, content = _split_content(texts["text"], was_parsed=bool(separate_reasoning))
+    reasoning = inline_reasoning or separate_reasoning
+    tool_calls = _tool_call_texts(message)
+    content = _without_repeated_calls(content, tool_calls)
+    trouble = _trouble(choice, _plain_text(message.get("refusal")) or texts["refusal"])
+    if not (trouble or was_cut) and _lost_its_call(choice, content, tool_calls):
+        trouble = _LOST_CALL
     return Completion(
         content=content.lstrip() if reasoning else content,
         reasoning=reasoning,
-        tool_calls=_tool_call_texts(message),
+        tool_calls=tool_calls,
         was_cut=was_cut,
         has_reasoned=bool(reasoning) or _counts_reasoning(reply.get("usage")),
-        trouble=_trouble(choice, _plain_text(message.get("refusal")) or texts["refusal"]),
+        trouble=trouble,
     )
 
 

@@ -21,8 +21,12 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 _T = TypeVar("_T")
 _KEPT_NAMES = "_annotation_names"
 
-# A dataclass from a notebook goes to a worker by value. pydantic would take a copy of `MISSING` in it for a default.
-copyreg.pickle(type(dataclasses.MISSING), lambda missing: "MISSING")
+# %% ../../../../nbs/envs/tools/functions/01_annotations.ipynb #7e41de20
+def _reduced(marker: Any) -> Any:
+    return "MISSING" if marker is dataclasses.MISSING else marker.__reduce__()
+
+
+copyreg.pickle(type(dataclasses.MISSING), _reduced)
 
 # %% ../../../../nbs/envs/tools/functions/01_annotations.ipynb #5df5e26b
 def _defines(outer: CodeType, code: CodeType) -> bool:
@@ -59,6 +63,10 @@ class Scope:
         self._local_names = _names_around(function) | getattr(function, _KEPT_NAMES, {})
         self._used: dict[str, Any] = {}
         self.stand_ins: dict[Any, Any] = {}  # for each `typing.TypedDict` met so far
+
+    def variables(self) -> list[Any]:
+        """The values of all these names."""
+        return [*self._global_names.values(), *self._local_names.values()]
 
     def evaluated(self, annotation: Any) -> Any:
         """`annotation`, with what each text in it names."""

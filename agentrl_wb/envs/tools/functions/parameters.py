@@ -189,8 +189,8 @@ class Parameters:
         self.schema = plain_schema(_json_schema(self._adapter))
         if self.schema.get("additionalProperties") is False:
             del self.schema["additionalProperties"]
-        variables = {id(value) for value in getattr(written.function, "__globals__", {}).values()}
-        self._global_defaults = {
+        variables = set(map(id, scope.variables()))
+        self._shared_defaults = {
             item.name: item.default
             for item in written.parameters
             if id(item.default) in variables and type(item.default).__hash__ is None
@@ -200,7 +200,10 @@ class Parameters:
         """The positional and the keyword arguments for `tool`, from the JSON data that the model has `given`."""
         self._refuse_hidden(given)
         checked = self._checked(given)
-        for name, default in self._global_defaults.items():
+        for name, value in given.items():
+            if isinstance(value, float) and type(checked.get(name)) is str and name not in self._checked_once:
+                checked[name] = str(value)  # pydantic turns the version 3.0 into "3"
+        for name, default in self._shared_defaults.items():
             if name in self.schema["properties"] and name not in given:
                 checked[name] = default
         keywords = checked
