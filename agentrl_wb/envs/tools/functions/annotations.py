@@ -97,7 +97,7 @@ def _is_union(annotation: Any) -> bool:
 
 def with_description(annotation: Any, from_docstring: str | None) -> Any:
     """`annotation` with a description: that of its `Field`, or else its plain text, or else the docstring's."""
-    import pydantic
+    import pydantic.fields
 
     description = from_docstring
     for option in get_args(annotation) if _is_union(annotation) else [annotation]:

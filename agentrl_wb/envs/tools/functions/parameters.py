@@ -162,7 +162,7 @@ def _fault(error: Any) -> str:
 
 def _has_validator(parameter: Parameter) -> bool:
     """Whether a function of the user's, or `Json`, may change this argument each time that it is checked."""
-    import pydantic
+    import pydantic.fields
 
     kinds = (pydantic.BeforeValidator, pydantic.AfterValidator, pydantic.PlainValidator, pydantic.WrapValidator)
     waiting = [parameter.annotation, parameter.default]
