@@ -252,18 +252,27 @@ def test_a_run_from_before_the_environments_limit_keeps_its_own(train, monkeypat
 
 
 def test_a_run_on_its_own_databases_from_before_the_newer_settings_resumes(train, tmp_path):
-    def make():
+    def make(**options):
         rows = [{"db_id": "pets", "question": f"Number {n}?", "query": f"SELECT {n}"} for n in range(3)]
-        return envs.TextToSQL(rows, databases=tmp_path, split_by="id")
+        return envs.TextToSQL(rows, databases=tmp_path, split_by="id", **options)
 
     (tmp_path / "pets").mkdir()
     (tmp_path / "pets/pets.sqlite").touch()
-    file = train(make()).fit(0).dir / "run.json"
+    earlier = "Explore the SQLite database if you need to. Then reply with one SQL query alone."
+    file = train(make(instructions=earlier)).fit(0).dir / "run.json"
     header = json.loads(file.read_text())
     entry = header["defaults"]["TextToSQL"]
     for name in ("keep_distinct", "answer_field"):
         del header["settings"]["env"][name]
         entry["attributes"].remove(name)
-    del entry["defaults"]["keep_distinct"], entry["defaults"]["split_by"]
+    for name in ("keep_distinct", "split_by", "instructions"):
+        del entry["defaults"][name]
     file.write_text(json.dumps(header))
-    assert train(make())._parts.spec.env.keep_distinct
+    resumed = train(make())._parts.spec.env
+    assert (resumed.keep_distinct, resumed.instructions) == (True, earlier)
+
+
+@pytest.mark.parametrize("remind", [True, False])
+def test_a_search_result_repeats_the_question(remind):
+    (episode,) = play(envs.SearchQA(remind=remind), tool("search", "Eiffel"), "Seine").episodes
+    assert (episode.task.data["question"] in episode.turns[0].next_observation[0]["content"]) is remind

@@ -343,17 +343,19 @@ def test_a_remark_after_the_arguments_is_part_of_the_description(sections, remar
     assert schema_of(tool)["function"]["description"] == f"Run SQL.\n\n{remark}"
 
 
-LOG = []
+def test_a_mutable_default_is_that_very_object_and_a_factory_gives_a_new_one():
+    def make(store):
+        def note(text: str, seen: list[str] = Field(default_factory=list), log: list[str] = store):  # noqa: B008
+            seen.append(text)
+            log.append(text)
+            return seen
 
+        return note
 
-def test_a_mutable_default_is_copied_unless_it_is_a_global():
-    def note(text: str, seen: list[str] = [], log: list[str] = LOG):  # noqa: B006
-        seen.append(text)
-        log.append(text)
-        return seen
-
+    stores = [[]]
+    note = make(stores[0])
     assert [told(note, text="a"), told(note, text="b")] == ['["a"]', '["b"]']
-    assert LOG[-2:] == ["a", "b"]
+    assert stores == [["a", "b"]]
 
 
 POSTPONED = """

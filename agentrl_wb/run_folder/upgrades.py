@@ -47,7 +47,7 @@ def _unused_additions(part: Any, kind: type, attributes: set[str], parameters: M
     former = {name: value for name, value in former_defaults(kind).items() if name in parameters}
     plain = constructed(kind, old_arguments | former)
     if plain is None:
-        return at_default | _at_inherited_defaults(part, attributes)
+        return (at_default & attributes) | _at_inherited_defaults(part, attributes)
     actual, expected = described_attributes(part), described_attributes(plain)
     return {name for name in attributes if name not in expected or actual.get(name) == expected[name]}
 

@@ -59,7 +59,7 @@ def _takes_any_keyword(function: Any) -> bool:
     return any(item.kind is item.VAR_KEYWORD for item in parameters_of(function).values())
 
 # %% ../../nbs/tasks/10_signatures.ipynb #3345cf3a
-_OUR_ATTRIBUTES = {"data", "episodes", "turns", "actions", "action", "calls", "task"}
+_OUR_ATTRIBUTES = {"data", "episodes", "turns", "actions", "action", "calls", "task", "seed", "id"}
 _TRL_NAMES = {"completions", "completion_ids", "prompts"}
 _VERL_NAMES = {"solution_str", "ground_truth"}
 _OTHER_NAMES = {"completion", "solution_strs", "ground_truths"}  # verifiers', and verl's for a whole batch

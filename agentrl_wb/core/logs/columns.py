@@ -216,7 +216,8 @@ def find_conversation(trial: LoggedTrial, messages: str) -> None:
     _add_system(trial)
 
     pair = _present(row, _PAIRS)
-    if pair and not has_reply(trial.items[-1:]) and column != pair:
+    is_a_verdict = pair is not None and isinstance(row[pair], int | float)
+    if pair and not is_a_verdict and not has_reply(trial.items[-1:]) and column != pair:
         raise UsageError(f"{trial.location}, is a preference pair. Pass messages={pair!r} to read the better reply.")
     for name in ("images", "image", "videos", "audios", "previous_response_id"):
         is_container = name == "image" and _names_a_container(row.get(name))

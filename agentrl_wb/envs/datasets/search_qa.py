@@ -11,7 +11,7 @@ import re
 import sqlite3
 from collections.abc import Hashable, Iterable
 from contextlib import closing
-from typing import Any
+from typing import Any, ClassVar
 
 from ...core.records import Step, Task
 from ...core.util.errors import check_count, check_name
@@ -81,15 +81,22 @@ def _answer_keys(data: dict[str, Any]) -> list[Hashable]:
     return keys
 
 # %% ../../../nbs/envs/datasets/01_search_qa.ipynb #1cc80ffc
+_REMINDER = (
+    "\n\nThe question was: {}\n"
+    "If you can answer it now, reply with the answer alone, in a few words. Do not repeat a search."
+)
+
+
 class SearchQA(DataEnv, ToolEnv):
     """Questions from the files `data` and `test`, in HotpotQA's or MuSiQue's format.
 
     A search gives `top_k` passages from the question's own, or with `corpus="all"` from those of every question.
     The reward is the `metric`, "exact_match" or "f1"; success is an exact match.
-    `split_by` is as `by` in `TaskSet.split`.
+    `split_by` is as `by` in `TaskSet.split`. With `remind`, each search result ends by repeating the question.
     """
 
     shared = ("splits", "index")
+    _former_defaults: ClassVar[dict[str, Any]] = {"remind": False}
 
     def __init__(
         self,
@@ -101,6 +108,7 @@ class SearchQA(DataEnv, ToolEnv):
         metric: str = "exact_match",
         max_turns: int = 6,
         split_by: SplitBy = None,
+        remind: bool = True,
     ) -> None:
         check_count("top_k", top_k)
         check_name("corpus", corpus, ("own", "all"))
@@ -109,6 +117,7 @@ class SearchQA(DataEnv, ToolEnv):
         super().__init__([self.search], instructions=instructions, max_turns=max_turns, max_result=3000 * top_k)
         self.read(sample("hotpotqa.json") if data is None else data, test, _question, "HotpotQA or MuSiQue", split_by)
         self.top_k, self.corpus, self.metric = top_k, corpus, metric
+        self.remind = remind
         self.index = Index(item for task in self.splits["all"] if corpus == "all" for item in task.data["passages"])
 
     def answer_keys(self, task: Task) -> list[Hashable]:
@@ -130,7 +139,10 @@ class SearchQA(DataEnv, ToolEnv):
         with closing(Index(field(self.task, "passages"))) as own:
             hits = (self.index if self.corpus == "all" else own).search(query, self.top_k)
         self.found, self.queries = list(dict.fromkeys(self.found + hits)), [*self.queries, query]
-        return "\n".join(f"{title}: {text}" for title, text in hits) or "Nothing was found."
+        if not hits:
+            return "Nothing was found."
+        passages = "\n".join(f"{title}: {text}" for title, text in hits)
+        return passages + _REMINDER.format(field(self.task, "question")) if self.remind else passages
 
     def finish(self, answer: str) -> Step:
         golds = gold_answers(field(self.task, "answers"))

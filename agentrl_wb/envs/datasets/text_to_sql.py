@@ -57,7 +57,13 @@ def _shown(result: Result, rows: int) -> str:
     lines = [" | ".join(f"{value!s:.100}" for value in row) for row in [result.columns, *result.rows[:rows]]]
     return "\n".join([*lines, f"({len(result.rows)} rows)"])
 
-# %% ../../../nbs/envs/datasets/03_text_to_sql.ipynb #fa1b45a3
+# %% ../../../nbs/envs/datasets/03_text_to_sql.ipynb #7b8cf30c
+_INSTRUCTIONS = (
+    "Answer the question with one SQLite query, in a ```sql code block. The query is your answer, and not its result. "
+    "Call a tool only if you must see the data first."
+)
+
+
 class TextToSQL(DataEnv, ToolEnv):
     """Questions from the files `data` and `test`, on the `databases` folder, which is by default beside `data`.
 
@@ -68,7 +74,10 @@ class TextToSQL(DataEnv, ToolEnv):
     """
 
     _unrecorded = ("databases",)  # the folder may move, so a run records the files' contents
-    _former_defaults: ClassVar = {"keep_distinct": True}
+    _former_defaults: ClassVar[dict[str, Any]] = {
+        "keep_distinct": True,
+        "instructions": "Explore the SQLite database if you need to. Then reply with one SQL query alone.",
+    }
 
     def __init__(
         self,
@@ -83,10 +92,10 @@ class TextToSQL(DataEnv, ToolEnv):
         max_turns: int = 6,
         split_by: SplitBy = None,
         keep_distinct: bool = False,
+        instructions: str = _INSTRUCTIONS,
     ) -> None:
         check_range("seconds", seconds, 0.001)
         check_count("max_rows", max_rows)
-        instructions = "Explore the SQLite database if you need to. Then reply with one SQL query alone."
         super().__init__([self.run_sql], instructions=instructions, max_turns=max_turns)
         if databases is None and data is not None:
             if not isinstance(data, str | Path):

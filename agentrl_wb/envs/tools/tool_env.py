@@ -80,7 +80,7 @@ class ToolEnv(Env):
     that call no tool: a list of texts, a function of (messages, task), or a model that is told its `persona`.
     """
 
-    _former_defaults: ClassVar = {"answer_field": "answer"}
+    _former_defaults: ClassVar[dict[str, Any]] = {"answer_field": "answer"}
     _state: Callable[[Task], Any] | None = None
     _originals: Originals | None = None
     _user: User | None = None

@@ -64,10 +64,6 @@ class Scope:
         self._used: dict[str, Any] = {}
         self.stand_ins: dict[Any, Any] = {}  # for each `typing.TypedDict` met so far
 
-    def variables(self) -> list[Any]:
-        """The values of all these names."""
-        return [*self._global_names.values(), *self._local_names.values()]
-
     def evaluated(self, annotation: Any) -> Any:
         """`annotation`, with what each text in it names."""
         holder = SimpleNamespace(__annotations__={"value": annotation})

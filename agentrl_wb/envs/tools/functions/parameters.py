@@ -174,6 +174,12 @@ def _has_validator(parameter: Parameter) -> bool:
     return False
 
 # %% ../../../../nbs/envs/tools/functions/02_parameters.ipynb #b9ce7374
+def _is_mutable(default: Any) -> bool:
+    import pydantic.fields
+
+    return type(default).__hash__ is None and not isinstance(default, pydantic.fields.FieldInfo)
+
+
 class Parameters:
     """The `description` and the JSON `schema` of a tool, and the way from a model's arguments to a call of it."""
 
@@ -189,12 +195,7 @@ class Parameters:
         self.schema = plain_schema(_json_schema(self._adapter))
         if self.schema.get("additionalProperties") is False:
             del self.schema["additionalProperties"]
-        variables = set(map(id, scope.variables()))
-        self._shared_defaults = {
-            item.name: item.default
-            for item in written.parameters
-            if id(item.default) in variables and type(item.default).__hash__ is None
-        }
+        self._shared_defaults = {item.name: item.default for item in written.parameters if _is_mutable(item.default)}
 
     def arguments(self, tool: Tool, given: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The positional and the keyword arguments for `tool`, from the JSON data that the model has `given`."""
