@@ -111,7 +111,7 @@ def test_rollouts_round_trip_and_store_prefixes_once(policy, tmp_path):
         (lambda data: b"", "is empty"),
         (lambda data: data[:-30], "line 3, is damaged"),
         (lambda data: data[: data.rindex(b"\n", 0, -1)], "holds 1 groups, but its header promises 2"),
-        (lambda data: data.replace(b'"version": 1', b'"version": 2'), "Upgrade agentrl_wb"),
+        (lambda data: data.replace(b'"version": 1', b'"version": 99'), "Upgrade agentrl_wb"),
         (lambda data: b'{"messages": []}', "not in the agentrl_wb.rollouts format"),
         (lambda data: data.replace(b"episodes", b"\xe9pisodes"), "line 2: it is not utf-8 text"),
     ],

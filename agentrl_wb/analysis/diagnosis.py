@@ -69,7 +69,8 @@ def _no_signal(rows: _Rows) -> str | None:
 
 
 def _cut_replies(rows: _Rows) -> str | None:
-    return None if _is_solved(rows) else many_cut_replies(rows)
+    is_failing = bool(_values(rows, "success") or no_signal(rows)) and not _is_solved(rows)
+    return many_cut_replies(rows) if is_failing else None
 
 
 def _zero_gradient(rows: _Rows) -> str | None:
