@@ -69,8 +69,7 @@ def _no_signal(rows: _Rows) -> str | None:
 
 
 def _cut_replies(rows: _Rows) -> str | None:
-    is_failing = bool(_values(rows, "success") or no_signal(rows)) and not _is_solved(rows)
-    return many_cut_replies(rows) if is_failing else None
+    return many_cut_replies(rows) if _no_signal(rows) else None
 
 
 def _zero_gradient(rows: _Rows) -> str | None:
