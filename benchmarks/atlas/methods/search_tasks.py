@@ -37,7 +37,8 @@ class Library(wb.envs.SearchQA):
     """Where is an object? One of four searches tells, and a guess is right one time in four."""
 
     def __init__(self) -> None:
-        super().__init__([_question(number) for number in range(TASKS)], top_k=1, max_turns=4, split_by="id")
+        questions = [_question(number) for number in range(TASKS)]
+        super().__init__(questions, top_k=1, max_turns=4, split_by="id", remind=False)
         self.instructions = "Search for an object, or name the place."
         self.tools = []
 
