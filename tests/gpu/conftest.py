@@ -23,7 +23,9 @@ def fallbacks(device, caplog):
     from agentrl_wb.models.gpu.flex import device_obstacle
 
     obstacle = device_obstacle(torch.device(device))
-    harmless = ["No learning signal", obstacle] if obstacle else ["No learning signal"]
+    harmless = ["No learning signal", "of the replies were cut"]  # the models are random
+    if obstacle:
+        harmless.append(obstacle)
 
     def so_far():
         warnings = [record.getMessage() for record in caplog.records if record.name == "agentrl_wb"]
