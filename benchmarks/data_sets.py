@@ -57,11 +57,19 @@ def is_format_error(turn: wb.Turn, data_set: DataSet) -> bool:
     return is_cut or bool(turn.info.get("errors")) or data_set.lacks_answer(turn)
 
 
+def succeeded_uncut(episode: wb.Episode) -> bool:
+    return bool(episode.success) and all(call.finish_reason != "length" for call in episode.calls)
+
+
 def report(name: str, policy: wb.Policy, options: argparse.Namespace) -> None:
     data_set = DATA_SETS[name]
     env = data_set.env(Path(os.environ["AGENTRL_WB_DATA"], data_set.file))
     tasks = random.Random(0).sample(list(env.tasks(options.split)), options.tasks)
-    result = wb.evaluate(policy, env, tasks)
+    sampling = None
+    if options.first_reply:
+        env.max_turns = 1
+        sampling = wb.Sampling(temperature=0, max_new_tokens=options.first_reply)
+    result = wb.evaluate(policy, env, tasks, sampling=sampling)
     result.rollouts.save(options.dir / f"{name}.jsonl")
 
     episodes = result.rollouts.episodes
@@ -70,6 +78,7 @@ def report(name: str, policy: wb.Policy, options: argparse.Namespace) -> None:
     out_of_turns = sum(episode.status == "truncated" for episode in episodes)
     print(f"{name}: {result}")
     print(f"  ended in a format error: {sum(any(turns[-1:]) for turns in errors)}; had one: {sum(map(any, errors))}")
+    print(f"  succeeded with no reply cut: {sum(map(succeeded_uncut, episodes))}")
     print(f"  called a tool: {used_tools}; ran out of turns: {out_of_turns}")
     print(f"  {data_set.script.__name__}: {wb.evaluate(wb.Scripted(data_set.script), env, tasks)}", flush=True)
 
@@ -80,6 +89,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--tasks", type=int, default=20)
     parser.add_argument("--split", default="test")
+    parser.add_argument("--first-reply", type=int, metavar="TOKENS", help="a quick lower bound: one reply, so long")
     parser.add_argument("--dir", type=Path, default=Path("runs/data_sets"))
     options = parser.parse_args()
 
