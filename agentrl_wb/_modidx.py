@@ -2450,7 +2450,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'agentrl_wb/envs/datasets/search_qa.py'),
                                                     'agentrl_wb.envs.datasets.search_qa._question': ( 'envs/datasets/search_qa.html#_question',
                                                                                                       'agentrl_wb/envs/datasets/search_qa.py')},
-            'agentrl_wb.envs.datasets.spelling': { 'agentrl_wb.envs.datasets.spelling._matches': ( 'envs/datasets/spelling.html#_matches',
+            'agentrl_wb.envs.datasets.spelling': { 'agentrl_wb.envs.datasets.spelling._in_code': ( 'envs/datasets/spelling.html#_in_code',
                                                                                                    'agentrl_wb/envs/datasets/spelling.py'),
                                                    'agentrl_wb.envs.datasets.spelling.first_statement': ( 'envs/datasets/spelling.html#first_statement',
                                                                                                           'agentrl_wb/envs/datasets/spelling.py'),

@@ -69,7 +69,7 @@ def _no_signal(rows: _Rows) -> str | None:
 
 
 def _cut_replies(rows: _Rows) -> str | None:
-    return many_cut_replies(rows) if _no_signal(rows) else None
+    return many_cut_replies(rows[-1]) if _no_signal(rows) else None
 
 
 def _zero_gradient(rows: _Rows) -> str | None:

@@ -77,9 +77,8 @@ def no_signal(rows: Sequence[Mapping[str, Any]]) -> str | None:
 _MANY_CUT = 0.2
 
 
-def many_cut_replies(rows: Sequence[Mapping[str, Any]]) -> str | None:
-    """What to try, if the limit on tokens ended many replies in the last of `rows`."""
-    row = rows[-1] if rows else {}
+def many_cut_replies(row: Mapping[str, Any]) -> str | None:
+    """What to try, if the limit on tokens ended many replies in the step with these metrics."""
     share = max(row.get("cut_replies") or 0, row.get("eval/cut_replies") or 0)
     if share < _MANY_CUT:
         return None

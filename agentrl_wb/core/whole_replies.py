@@ -7,14 +7,13 @@ __all__ = ['is_meant_to_be_short', 'was_cut_by_server', 'whole']
 
 # %% ../../nbs/core/26_whole_replies.ipynb #670f3e9f
 from .records import Call
+from .sampler import Sampling
 from .util.errors import UnusableReply
-
-_USUAL_LIMIT = 128
 
 
 def is_meant_to_be_short(max_new_tokens: int) -> bool:
     """Whether a limit is below the default, so that whoever set it expects replies to be cut."""
-    return max_new_tokens < _USUAL_LIMIT
+    return max_new_tokens < Sampling.max_new_tokens
 
 
 def was_cut_by_server(call: Call) -> bool:

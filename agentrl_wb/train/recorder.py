@@ -100,8 +100,8 @@ def _warn_if_no_signal(rows: Rows, step: int, until: int) -> None:
 
 def _warn_if_replies_are_cut(rows: Rows) -> None:
     """Warn at the first step of the run that has many cut replies."""
-    advice = many_cut_replies(rows)
-    if advice and not any(many_cut_replies([row]) for row in rows[:-1]):
+    advice = many_cut_replies(rows[-1]) if rows else None
+    if advice and not any(map(many_cut_replies, rows[:-1])):
         log.warning("%s", advice)
 
 # %% ../../nbs/train/17_recorder.ipynb #de66b76c

@@ -196,10 +196,9 @@ def with_recorded_defaults(
             keywords[name] = _as_recorded(name, keywords[name], keywords)
     if owner.__name__ == "Trainer":
         keywords = _with_former_reply_limit(keywords, header)
-    if owner.__name__ == "Trainer" and edition_of(table) < EDITION:
-        keywords = _with_former_splits(keywords, header)
-        keywords = _with_former_parts(keywords, header)
-    if owner.__name__ == "Trainer":
+        if edition_of(table) < EDITION:
+            keywords = _with_former_splits(keywords, header)
+            keywords = _with_former_parts(keywords, header)
         keywords = _with_former_schemas(keywords, header)
     changed_keywords = changed_defaults(table, owner.__name__, keyword_defaults(owner))
     if not (changed_keywords or _any_part_changed(table)):

@@ -12,20 +12,20 @@ import re
 _VERBATIM = r"""'[^']*'|"[^"]*"|`[^`]*`|--[^\n]*|/\*.*?(?:\*/|\Z)"""
 
 
-def _matches(pattern: str) -> re.Pattern[str]:
+def _in_code(pattern: str) -> re.Pattern[str]:
     """Finds `pattern` as the group "code", and steps over strings, quoted names and comments."""
     return re.compile(f"{_VERBATIM}|(?P<code>{pattern})", re.IGNORECASE | re.DOTALL)
 
 
 def repaired(sql: str) -> str:
-    return _matches("[<>!] =").sub(lambda found: found[0].replace(" ", "") if found["code"] else found[0], sql)
+    return _in_code("[<>!] =").sub(lambda found: found[0].replace(" ", "") if found["code"] else found[0], sql)
 
 
 def without_distinct(sql: str) -> str:
-    return _matches(r"\bdistinct\b").sub(lambda found: "" if found["code"] else found[0], sql)
+    return _in_code(r"\bdistinct\b").sub(lambda found: "" if found["code"] else found[0], sql)
 
 
 def first_statement(text: str) -> str:
     """`text` up to its first semicolon."""
-    ends = (found.start() for found in _matches(";").finditer(text) if found["code"])
+    ends = (found.start() for found in _in_code(";").finditer(text) if found["code"])
     return text[: next(ends, None)].strip()
