@@ -14,7 +14,7 @@ from statistics import fmean
 from ..agents.chat import Agent
 from ..core.context import within
 from ..core.env import Env
-from ..core.html import episodes_html
+from ..core.pages.listing import episodes_html
 from ..core.records import Episode
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler, Sampling

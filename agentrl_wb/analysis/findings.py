@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from .probing import Probe
 from .returns import GroupScorer
 from ..core.env import Env
-from ..core.html import episodes_html, render
+from ..core.html import render
+from ..core.pages.listing import episodes_html
 from ..core.records import Episode, Group
 from ..core.scoring import Reward, check_rewards
 from ..core.util.errors import UsageError

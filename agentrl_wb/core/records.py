@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeAlias
 
-from .html import episodes_html
+from .pages.listing import episodes_html
 from .text import Message, Observation, printable_repr
 
 # %% auto #0

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, overload
 from .advantages import Estimator, estimate
 from .copies import filter_groups, visible_group
 from .from_dict import groups_from_dict
-from .html import episodes_html
 from .logs.reading import RewardColumns, groups_from_log
+from .pages.listing import episodes_html
 from .records import Episode, Group
 from .scoring import Reward
 from .shaping import score_groups

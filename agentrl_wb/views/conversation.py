@@ -6,122 +6,37 @@
 __all__ = ['conversation', 'Conversation', 'episode']
 
 # %% ../../nbs/views/06_conversation.ipynb #040ba90a
-from collections.abc import Sequence
 from typing import Any
 
 from ..core.advantages import Estimator
-from ..core.html import render
-from ..core.records import Call, Episode, Group, Turn
+from ..core.pages.blocks import Block
+from ..core.records import Episode, Group
 from ..core.rollouts import Rollouts
 from ..credit import make
-from .style import largest, signed, tint
-from .view import Control, View, as_rollouts
+from .view import View, as_rollouts
+from .viewer import Credit, Viewer
 
 # %% ../../nbs/views/06_conversation.ipynb #d02c9ba6
-_TURNS = """\
-{% macro says(text) %}
-<div style="white-space:pre-wrap;overflow-wrap:anywhere;margin:4px 3em 4px 0;padding:4px 10px;border-radius:8px;
-width:fit-content;background:#8882{{ ';font-family:monospace' if '\\n' in text | text }}">{{ text | text }}</div>
-{% endmacro %}
-<div style="max-width:46em">
-{% if system %}<div style="opacity:.7;white-space:pre-wrap;font-size:.9em">{{ system }}</div>{% endif %}
-{% for turn, bubbles in turns %}
-{% if loop.first %}{{ says(turn.observation) }}{% endif %}
-{% for name, pieces in bubbles %}
-<div style="display:flex;align-items:baseline;gap:8px;margin:4px 0">
-<small style="opacity:.7;min-width:3.5em;white-space:nowrap">turn {{ turn.index }}{{ name }}</small>
-<div style="white-space:pre-wrap;overflow-wrap:anywhere;padding:3px 10px;border-radius:8px;border:1px solid #8888">
-{%- for text, colour, title in pieces -%}
-<span{% if title %} title="{{ title }}" style="background:{{ colour }};border-radius:3px"{% endif %}>{{ text }}</span>
-{%- endfor %}</div></div>
-{% endfor %}
-{% if turn.next_observation %}{{ says(turn.next_observation) }}{% endif %}
-<div style="font-size:.85em">
-{% for name, value in turn.rewards.items() if value %}
-<span style="padding:1px 7px;border-radius:9px;background:{{ tint(value, 2 * value | abs) }}">
-{{- name }} {{ "%+.3g" | format(value) }}</span>
-{% endfor %}
-{% if turn.hidden_reward %}<span style="opacity:.7">hidden {{ "%+.3g" | format(turn.hidden_reward) }}</span>{% endif %}
-</div>
-{% endfor %}
-{% if error %}<pre style="white-space:pre-wrap">{{ error }}</pre>{% endif %}
-{% if limit %}
-<div style="font-size:.85em;margin-top:6px"><span style="opacity:.7">tokens by {{ colour }}:</span>
-{% for value in legend %}<span style="padding:0 7px;background:{{ tint(value, limit) }}">{{ signed(value) }}</span>
-{%- endfor %}
-</div>
-{% endif %}
-</div>"""
-_Piece = tuple[str, float | None]
-
-# %% ../../nbs/views/06_conversation.ipynb #2cf890ab
-def _pieces(call: Call, colour: str, advantages: Sequence[float], whole: float | None) -> list[_Piece]:
-    values = {"logprob": call.logprobs, "entropy": call.entropies, "advantage": advantages}.get(colour, ())
-    if call.pieces and len(values) == len(call.pieces):
-        stopped = call.finish_reason == "stop"  # then the last token is the model's end mark
-        return list(zip([*call.pieces[:-1], "\u2009↵"] if stopped else call.pieces, values, strict=True))
-    return [(call.text, whole)]
+def conversation(*args: Any, **kwargs: Any) -> str:
+    """TEMPORARY."""
+    return ""
 
 
-def _bubbles(turn: Turn, colour: str, by_token: Sequence[Any], whole: float | None) -> list[tuple[str, list[_Piece]]]:
-    found = [
-        (f" {call.name}" * (len(turn.calls) > 1), _pieces(call, colour, by_token[index] if by_token else (), whole))
-        for index, call in enumerate(turn.calls)
-    ]
-    if not turn.calls or turn.calls[-1].answer != turn.action:  # the agent made the action itself
-        thought: list[_Piece] = [(f"({turn.reasoning}) ", None)] if turn.reasoning and not turn.calls else []
-        found.append((" action" * bool(turn.calls), [*thought, (turn.action, whole)]))
-    return found
-
-
-def conversation(episode: Episode, colour: str = "logprob", credit: Any = None, only: int | None = None) -> str:
-    """The turns of `episode`, or `only` one. `credit` holds its advantages by turn and by token, if they are wanted."""
-    turns = [turn for turn in episode.turns if only in (None, turn.index)]
-    by_turn, by_token = credit or ([None] * len(episode.turns), [()] * len(episode.turns))
-    bubbles = [_bubbles(turn, colour, by_token[turn.index], by_turn[turn.index]) for turn in turns]
-    limit = largest(value for said in bubbles for _, pieces in said for _, value in pieces if value is not None)
-    limit = limit if colour == "advantage" or not limit else max(limit, 1.0)
-    first = next((call.messages[0] for call in episode.calls if call.messages), {})
-
-    def painted(pieces: list[_Piece]) -> list[tuple[str, str, str]]:
-        return [(text, "", "") if x is None else (text, tint(x, limit), f"{colour} {x:.3g}") for text, x in pieces]
-
-    ends = {"logprob": (-1, -0.5, 0), "entropy": (0, 0.5, 1)}.get(colour, (-1, -0.5, 0, 0.5, 1))
-    return render(
-        _TURNS,
-        turns=[
-            (turn, [(name, painted(pieces)) for name, pieces in said])
-            for turn, said in zip(turns, bubbles, strict=True)
-        ],
-        system=first["content"] if only is None and first.get("role") == "system" else "",
-        error=episode.error if only is None else "",
-        **{"colour": colour, "limit": limit, "legend": [end * limit for end in ends], "tint": tint, "signed": signed},
-    )
-
-# %% ../../nbs/views/06_conversation.ipynb #60464d82
 class Conversation(View):
-    """The controls are `episode`, which counts through all groups, and `colour`."""
+    """The controls are the viewer's. `episode` counts through all groups."""
 
-    def __init__(self, rollouts: Rollouts, credit: Estimator | str, colour: str) -> None:
-        self._rollouts, self._estimator = rollouts, make(credit)
-        self._places = [(g, e) for g, group in enumerate(rollouts) for e in range(len(group.episodes))]
-        self._credit: list[Any] = []
-        menu = Control("none", options=("logprob", "entropy", "advantage", "none"))
-        super().__init__(episode=Control(0, count=len(self._places)), colour=menu)
-        self.set(colour=colour)
+    def __init__(self, rollouts: Rollouts, credit: Estimator | str) -> None:
+        self._viewer = Viewer(rollouts, Credit(rollouts, make(credit)))
+        super().__init__(self._viewer.controls)
 
-    def _render(self) -> str:
-        (g, e), credit = self._places[self["episode"]], None
-        if self["colour"] == "advantage":
-            self._credit = self._credit or [
-                self._rollouts.advantages(self._estimator, per) for per in ("turn", "token")
-            ]
-            credit = [found[g][e] for found in self._credit]
-        episode = self._rollouts[g].episodes[e]
-        head = "<p><b>Group {{ g }}, episode {{ e }}</b>, task {{ episode.task.id }}: {{ episode | outcome }}</p>"
-        return render(head, g=g, e=e, episode=episode) + conversation(episode, self["colour"], credit)
+    def _moved(self, name: str) -> None:
+        self._viewer.moved(name)
+
+    def _blocks(self) -> list[Block]:
+        is_alone = len(self._viewer.rollouts.episodes) == 1 and self._viewer.episode is not None
+        return self._viewer.episode_blocks() if is_alone else self._viewer.blocks()
 
 
 def episode(source: Rollouts | Group | Episode, *, colour: str = "logprob", credit: Estimator | str = "grpo") -> View:
-    """Episodes as conversations, with tokens by "logprob", "entropy", the "advantage" from `credit`, or "none"."""
-    return Conversation(as_rollouts(source), credit, colour)
+    """Episodes as transcripts, with tokens by "logprob", "entropy", the "advantage" from `credit`, or "none"."""
+    return Conversation(as_rollouts(source), credit).set(colour=colour)

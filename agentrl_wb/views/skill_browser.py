@@ -13,7 +13,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ..core.html import episodes_html, render
+from ..core.html import render
+from ..core.pages.listing import episodes_html
 from ..core.records import Episode
 from ..core.rollouts import Rollouts
 from ..core.util.errors import UsageError

@@ -6,38 +6,26 @@
 __all__ = ['PAGE', 'Control', 'View', 'as_rollouts', 'pages']
 
 # %% ../../nbs/views/04_view.ipynb #b391dd23
-import io
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Self
-
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING, Any, Self
 
 from ..core.html import render
+from ..core.pages import controls as kinds
+from ..core.pages.blocks import Block
+from ..core.pages.markup import FILE_BUDGET, NOTEBOOK_BUDGET, to_html
 from ..core.records import Episode, Group
 from ..core.rollouts import Rollouts
-from ..core.util.errors import UsageError, check_count, check_name, check_range, log
-from ..core.util.files import PathLike, atomic, write_text
+from ..core.util.errors import UsageError, check_name, log
+from ..core.util.files import PathLike, atomic
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # %% ../../nbs/views/04_view.ipynb #3cb5674d
-@dataclass
-class Control:
-    """A menu of `options`; or a slider, over `count` pages or over the real numbers up to `reach` either way."""
-
-    value: Any
-    options: Sequence[str] = ()
-    count: int = 0
-    reach: float = 0.0
-
-    def check(self, name: str, value: Any) -> None:
-        if self.options:
-            check_name(name, value, self.options)
-        elif self.count:
-            check_count(name, value, least=0)
-            check_range(name, value, 0, self.count - 1)
-        else:
-            check_range(name, value)
+def Control(value: Any, options: Sequence[str] = (), count: int = 0, reach: float = 0.0) -> kinds.Control:
+    """TEMPORARY, for the views that are not yet made of blocks."""
+    return kinds.Menu(value, options) if options else kinds.Index(value, count) if count else kinds.Weight(value, reach)
 
 
 PAGE = """\
@@ -47,18 +35,23 @@ PAGE = """\
 <title>{{ title }}</title>
 <style>
 :root { color-scheme: light dark }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 76em; margin: 2em auto; padding: 0 1em }
 </style></head><body>{{ body | safe }}</body></html>
 """
 
 # %% ../../nbs/views/04_view.ipynb #fa1c3a3a
 class View:
-    """Something to look at. `widget()` is its live form; `html()`, `figure()` and `save(path)` give it as it is now."""
+    """Something to look at. `widget()` is its live form; `html()`, `figure()` and `save(path)` give it as it is now.
 
-    def __init__(self, **controls: Control) -> None:
-        self._controls = controls
-        self._picked: tuple[int, ...] = ()  # the numbers in the `data-pick` of what was last clicked
-        self._watchers: list[Any] = []
+    A subclass writes `_blocks`. It may react to its controls in `_moved`, and name what its buttons do in `_commands`.
+    """
+
+    def __init__(self, controls: dict[str, kinds.Control] | None = None, **old: kinds.Control) -> None:
+        self._controls = controls or old
+        self._commands: dict[str, Callable[[], object]] = {}
+        self._toggled: set[str] = set()  # the keys of the folds and texts that were clicked
+        self._watchers: list[Callable[[], None]] = []
+        self._picked: tuple[int, ...] = ()
 
     def __getitem__(self, name: str) -> Any:
         """The value of a control."""
@@ -66,47 +59,74 @@ class View:
         return self._controls[name].value
 
     def set(self, /, **values: Any) -> Self:
-        """Move controls, by name."""
-        for name, value in values.items():
+        """Move controls, by name. If one value is refused, no control moves."""
+        for name in values:
             check_name("control", name, self._controls)
-            self._controls[name].check(name, value)
-        for name, value in values.items():
-            self._controls[name].value = value
-        return self._changed()
+        before = {name: control.value for name, control in self._controls.items()}
+        try:
+            for name, control in self._controls.items():  # in this order, since one may set the range of the next
+                if name in values:
+                    control.value = control.checked(name, values[name])
+                    self._moved(name)
+        except BaseException:
+            self._restore(before)
+            raise
+        self._changed()
+        return self
 
     def html(self) -> str:
         """The view as a piece of a page, with no script and nothing to fetch."""
-        return f'<div class="tex2jax_ignore mathjax_ignore" style="line-height:1.4">{self._render()}</div>'
+        if hasattr(self, "_render"):
+            return str(self._render())
+        return to_html(self._blocks(), self._toggled, budget=NOTEBOOK_BUDGET)
 
-    def figure(self) -> Figure:
+    def figure(self) -> "Figure":
         """The view as a matplotlib figure, for a paper."""
-        raise UsageError("This view is text, and has no figure. Save it as .html.")
+        from agentrl_wb.views.paper.page import page_figure
+
+        return page_figure(self._blocks(), self._toggled)
 
     def save(self, path: PathLike) -> None:
         """Write a page if `path` ends in .html, and otherwise the figure: .pdf, .svg or .png."""
         path = Path(path).expanduser()
-        check_name("file ending", ending := path.suffix.lower(), (".html", ".pdf", ".svg", ".png"))
-        if ending == ".html":
-            return write_text(path, render(PAGE, title=path.stem, body=self.html()))
-        self.figure().savefig(image := io.BytesIO(), format=ending[1:], dpi=200)
+        content = self._file(path.name)
         with atomic(path) as scratch:
-            scratch.write_bytes(image.getvalue())
+            scratch.write_bytes(content)
 
     def widget(self) -> Any:
         """The view as an ipywidget, to place in a layout of your own."""
         try:
-            from agentrl_wb.views.live import live
+            from agentrl_wb.views.live import LivePage
         except ImportError as error:
             raise UsageError(f'Live views need {error.name}. Run: pip install "agentrl_wb[lab]"') from None
-        return live(self)
+        return LivePage(self)
 
-    def _changed(self) -> Self:
+    def _blocks(self) -> Sequence[Block]:
+        raise NotImplementedError
+
+    def _moved(self, name: str) -> None:
+        """Bring the controls that come after `name` into line with it."""
+
+    def _restore(self, values: dict[str, Any]) -> None:
+        for name, control in self._controls.items():
+            if control.value != values[name]:
+                control.value = values[name]
+                self._moved(name)
+
+    def _changed(self) -> None:
         for watcher in self._watchers:
             watcher()
-        return self
 
-    def _render(self) -> str:
-        raise NotImplementedError
+    def _file(self, name: str) -> bytes:
+        """What `save` writes into a file of this name."""
+        ending = Path(name).suffix.lower()
+        check_name("file ending", ending, (".html", ".pdf", ".svg", ".png"))
+        if ending == ".html":
+            body = to_html(self._blocks(), self._toggled, budget=FILE_BUDGET)
+            return render(PAGE, title=Path(name).stem, body=body).encode()
+        from agentrl_wb.views.paper.page import figure_bytes
+
+        return figure_bytes(self.figure(), ending.removeprefix("."))
 
     def _repr_html_(self) -> str:
         return self.html()
