@@ -1414,6 +1414,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'agentrl_wb/core/pages/markup.py'),
                                               'agentrl_wb.core.pages.markup._Writer.grid': ( 'core/pages/markup.html#_writer.grid',
                                                                                              'agentrl_wb/core/pages/markup.py'),
+                                              'agentrl_wb.core.pages.markup._Writer.line': ( 'core/pages/markup.html#_writer.line',
+                                                                                             'agentrl_wb/core/pages/markup.py'),
                                               'agentrl_wb.core.pages.markup._Writer.paragraph': ( 'core/pages/markup.html#_writer.paragraph',
                                                                                                   'agentrl_wb/core/pages/markup.py'),
                                               'agentrl_wb.core.pages.markup._Writer.section': ( 'core/pages/markup.html#_writer.section',

@@ -89,7 +89,6 @@ function render({ model, el }) {
   let typing = null;
   el.classList.add("wb-live");
   el.tabIndex = -1;
-  el.dataset.lmSuppressShortcuts = "true";  // or JupyterLab would take the arrow keys
 
   const sendNext = () => {
     for (const [name, make] of queue) {
@@ -123,18 +122,26 @@ function render({ model, el }) {
     revealSelected(el);
   };
 
-  el.addEventListener("input", ({ target }) => (target.type === "range" ? report(target) : (typing = target)));
-  el.addEventListener("change", ({ target }) => target.type === "range" || report(target));
-  el.addEventListener("click", ({ target }) => getSelection().isCollapsed || target.matches("button")
-    ? press(target.closest(ACTIVE)) : null);
+  el.addEventListener("input", ({ target }) => {
+    if (target.matches("select, [type=range]")) report(target);
+    else typing = target;
+  });
+  el.addEventListener("change", ({ target }) => {
+    if (target === typing) report(target);
+  });
+  el.addEventListener("click", ({ target }) => {
+    const isSelectingText = !getSelection().isCollapsed && el.contains(getSelection().anchorNode);
+    if (target.matches("button") || !isSelectingText) press(target.closest(ACTIVE));
+  });
   el.addEventListener("keydown", (event) => {
     const { target, key } = event;
-    if (target.matches("input, select, textarea") || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (event.ctrlKey || event.metaKey || event.altKey || event.shiftKey || key === "Escape") return;
+    event.stopPropagation();  // or the notebook would take the key for a command
+    if (target.matches("input, select, textarea")) return;
     if ((key === "Enter" || key === " ") && target.matches(ACTIVE)) press(target);
     else if (buttonFor(key, target, el)) ask(Symbol(), () => requestOf(buttonFor(key, target, el)));
     else return;
     event.preventDefault();
-    event.stopPropagation();
   });
   model.on("msg:custom", (reply, buffers) => {
     if (reply.sender !== sender) return;
@@ -173,8 +180,9 @@ STYLE = """
 .wb-toolbar :is(button, select, textarea, input:not([type=range])) { font: inherit; color: inherit; padding: 2px 7px;
   background: var(--jp-layout-color1, transparent); border: 1px solid #8887; border-radius: 4px }
 .wb-toolbar textarea { flex: 1 }
-.wb-toolbar input[type=text] { width: 8em }
-.wb-toolbar input[type=number] { width: 4.6em }
+.wb-toolbar input[type=text] { width: 7em }
+.wb-toolbar input[type=number] { width: 3.6em }
+.wb-toolbar input[type=range] + input { width: 5em }
 .wb-toolbar input[type=range] { accent-color: #1482cd; width: 11em }
 .wb-toolbar button { cursor: pointer }
 .wb-toolbar button[aria-disabled] { opacity: .4; cursor: default }

@@ -181,8 +181,9 @@ class Viewer:
             summary += f" Page {self.page + 1} of {-(-len(self.matches) // PER_PAGE)} is listed."
         blocks: list[Block] = [self._toolbar(_FILTERS), note(summary)]
         if listed:
-            head = ("no.", "group, ep.", "task", "outcome", "return", "turns", "last action")
-            blocks.append(Table(head, [self._row(number) for number in listed], (6, 12, 22, 19, 8.5, 7, 34)))
+            head = ("no.", "group", "task", "outcome", "return", "turns", "last action")
+            rows = [self._row(number) for number in listed]
+            blocks.append(Table(head, rows, (7, 8.5, 21, 21, 9, 8, 33), compact=True))
         if len(listed) < len(self.matches):
             earlier = Button("Previous page", self._to_match(first - PER_PAGE), key="PageUp")
             later = Button("Next page", self._to_match(first + PER_PAGE), key="PageDown")
@@ -200,8 +201,9 @@ class Viewer:
         sections, keys = transcript(episode.turns, marks, shown)
         if shown.stop == len(episode.turns):
             sections += error_blocks(episode, marks.key)
-        remark = f"task {episode.task.id}: {outcome(episode)}, {counted(len(episode.turns), 'turn')}"
-        blocks: list[Block] = [heading(f"Group {g}, episode {e}", remark), self.steps(["turns", "colour"])]
+        remark = f"no. {self['episode']}: {outcome(episode)}, {counted(len(episode.turns), 'turn')}"
+        blocks: list[Block] = [heading(f"Group {g}, episode {e}", remark), note(f"task {episode.task.id}")]
+        blocks.append(self.steps(["turns", "colour"]))
         blocks += self.strip()
         if len(shown) < len(episode.turns):
             blocks.append(note(f"Showing {counted(len(shown), 'turn')} of {len(episode.turns):,}."))
@@ -263,7 +265,7 @@ class Viewer:
         last_action = action_line(episode.turns[-1].action, 34) if episode.turns else ""
         total = f"{episode.reward:.4g}" if episode.valid else ""
         task = str(episode.task.id)
-        cells = [Span(str(value)) for value in (number, f"{g}, {e}")]
+        cells = [Span(str(value)) for value in (number, g)]
         cells.append(Span(one_line(task, 20), title=task))
         cells += [Span(str(value)) for value in (ending(episode), total, len(episode.turns), last_action)]
         return Row([text(cell) for cell in cells], self.opens(g, e), selected=number == self["episode"])

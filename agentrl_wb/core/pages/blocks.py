@@ -78,11 +78,15 @@ class Row:
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of text that wraps. `widths` are the columns' shares of the page, in any unit."""
+    """Rows of text that wraps. `widths` are the columns' shares of the page, in any unit.
+
+    On a narrow screen, a `compact` table cuts its cells short and does not wrap them.
+    """
 
     head: Sequence[str]
     rows: Sequence[Row]
     widths: Sequence[float]
+    compact: bool = False
 
 
 class Cell(NamedTuple):

@@ -123,6 +123,10 @@ class _Writer:
         style = _WRAPPING + _SIZES[text.size] + (_MONOSPACE if text.monospace else "")
         return element("div", *map(self.span, text.spans), dir="auto", style=style)
 
+    def line(self, text: Text) -> Markup:
+        style = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis;margin:2px 0"
+        return element("div", *map(self.span, text.spans), dir="auto", style=style)
+
     def text(self, text: Text) -> Markup:
         short = folded(text)
         if short is None:
@@ -185,13 +189,14 @@ class _Writer:
 
     def table(self, table: Table) -> Markup:
         total = sum(table.widths)
+        write = self.line if table.compact else self.text
         head = [
             element("th", name, style=f"{_TABLE_CELL}font-weight:600;width:{100 * width / total:.1f}%")
             for name, width in zip(table.head, table.widths, strict=True)
         ]
         rows = [element("tr", *head, style=_NO_STRIPE)]
         for row in table.rows:
-            cells = [element("td", self.text(cell), style=_TABLE_CELL) for cell in row.cells]
+            cells = [element("td", write(cell), style=_TABLE_CELL) for cell in row.cells]
             style = _background(tint(1, 4)) if row.selected else _NO_STRIPE
             rows.append(element("tr", *cells, style=style, **self.clickable(row.sets)))
         return element("table", *rows, style=f"{_TABLE}border-collapse:collapse;table-layout:fixed;width:100%")
