@@ -6,7 +6,7 @@
 __all__ = ['PER_PAGE', 'Credit', 'ending', 'census', 'Viewer']
 
 # %% ../../nbs/views/06_viewer.ipynb #7ff0da05
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from functools import cached_property
 from typing import Any
@@ -110,13 +110,20 @@ class Viewer:
     def __getitem__(self, name: str) -> Any:
         return self._own[name].value
 
-    def load(self, rollouts: Rollouts, credit: Credit | None = None) -> None:
-        """Show other rollouts. The filters stay, and so does the open episode's number if it can."""
+    def load(
+        self, rollouts: Rollouts, credit: Credit | None = None, among: Iterable[tuple[int, int]] | None = None
+    ) -> None:
+        """Show other rollouts. The filters stay, and so does the open episode's number if it can.
+
+        With `among`, the list has only the episodes in those places, each given as its group and its index there.
+        """
         self.rollouts = rollouts
         self.credit = credit
         self._episodes = rollouts.episodes
         self._places = [(g, e) for g, group in enumerate(rollouts) for e in range(len(group.episodes))]
         self._numbers = {place: number for number, place in enumerate(self._places)}
+        self._among = list(range(len(self._episodes))) if among is None else [self._numbers[place] for place in among]
+        self._listed = [self._episodes[number] for number in self._among]
         self._matches: dict[Filter, list[int]] = {}
         self._census = ""
         self._episode.count = max(len(self._episodes), 1)
@@ -159,7 +166,7 @@ class Viewer:
         """The numbers of the episodes that pass the filters."""
         chosen = self._filter()
         if chosen not in self._matches:
-            self._matches = {chosen: chosen.matches(self._episodes)}
+            self._matches = {chosen: [self._among[index] for index in chosen.matches(self._listed)]}
         return self._matches[chosen]
 
     @property
@@ -171,12 +178,12 @@ class Viewer:
 
     def list_blocks(self) -> list[Block]:
         """The filters, and one page of the episodes that pass them."""
-        self._census = self._census or census(self._episodes)
+        self._census = self._census or census(self._listed)
         first = PER_PAGE * self.page
         listed = self.matches[first : first + PER_PAGE]
         summary = f"{self._census}."
         if str(self._filter()):
-            summary += f" Filter ({self._filter()}): {len(self.matches):,} of {len(self._episodes):,}."
+            summary += f" Filter ({self._filter()}): {len(self.matches):,} of {len(self._listed):,}."
         if len(listed) < len(self.matches):
             summary += f" Page {self.page + 1} of {-(-len(self.matches) // PER_PAGE)} is listed."
         blocks: list[Block] = [self._toolbar(_FILTERS), note(summary)]

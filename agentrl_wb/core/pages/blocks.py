@@ -38,6 +38,7 @@ class Text:
     size: Literal["heading", "normal", "small"] = "normal"
     key: str = ""
     monospace: bool = False
+    most_kept: int = 5  # of its `kept` spans, so many stay in sight
 
     def __str__(self) -> str:
         return "".join(span.text for span in self.spans)

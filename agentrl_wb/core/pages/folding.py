@@ -17,7 +17,6 @@ _HEAD = (220, 4)  # characters and lines
 _TAIL = (90, 2)
 _KEPT = (160, 3)
 _LEAD_IN = (30, 1)  # before a kept span
-_MOST_KEPT = 5
 _LEAST_GAP = 120  # folding fewer characters than this saves nothing
 _GAP = Span(" [\u2026] ", "muted")
 _FOUND = "#f0c80080"
@@ -48,7 +47,7 @@ def _in_sight(text: Text, whole: str) -> list[tuple[int, int]]:
     starts = accumulate((len(span.text) for span in text.spans), initial=0)
     kept = [start for span, start in zip(text.spans, starts, strict=False) if span.kept]
     stretches = [(0, _length(whole, _HEAD))]
-    for start in kept[: _MOST_KEPT - 2] + kept[-2:]:
+    for start in kept[: text.most_kept - 2] + kept[-2:]:
         stretches.append((start - _length(whole[:start][::-1], _LEAD_IN), start + _length(whole[start:], _KEPT)))
     stretches.append((len(whole) - _length(whole[::-1], _TAIL), len(whole)))
     return sorted(stretches)
