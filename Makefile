@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo lab export test test-all lint check-export test-notebooks test-package test-tutorials \
-	test-methods test-inputs test-programs setup-envs test-envs test-course docs bench faults test-backends test-unsloth test-vllm \
+	test-methods test-inputs test-views test-programs setup-envs test-envs test-course docs bench faults test-backends test-unsloth test-vllm \
 	test-gpu bench-gpu test-bare test-gpu-backends test-verifiers
 
 INSTALL = PYTHONWARNINGS=ignore "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable
@@ -44,7 +44,7 @@ export: setup
 
 test: lint check-export test-notebooks test-package
 
-test-all: setup-envs test test-methods test-inputs test-programs test-bare test-envs test-verifiers test-tutorials
+test-all: setup-envs test test-methods test-inputs test-views test-programs test-bare test-envs test-verifiers test-tutorials
 
 setup-envs: .venv/installed-envs
 
@@ -70,13 +70,16 @@ test-notebooks: setup
 
 test-package: setup
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile --ignore tests/gpu --ignore tests/methods \
-		--ignore tests/inputs
+		--ignore tests/inputs --ignore tests/views
 
 test-methods: setup
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile tests/methods
 
 test-inputs: setup
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile tests/inputs
+
+test-views: setup
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile tests/views
 
 test-programs: setup
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile --ignore tests/gpu -m program
@@ -173,7 +176,7 @@ test-unsloth: .venvs/unsloth/triton-installed
 	$(OFFLINE) OMP_NUM_THREADS=1 TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR)/.venvs/unsloth/triton \
 		.venvs/unsloth/bin/pytest -q -m unsloth tests/test_unsloth_gpu_code.py
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venvs/unsloth/templates .venvs/unsloth/bin/pytest -q -n 2 --dist loadfile \
-		$(foreach name,browser notebooks views real_envs,--ignore tests/test_$(name).py)
+		$(foreach name,browser notebooks views real_envs,--ignore tests/test_$(name).py) --ignore tests/views
 
 test-vllm: .venvs/vllm/installed
 	$(OFFLINE) OMP_NUM_THREADS=1 VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind \

@@ -56,7 +56,7 @@ _SIZES = {
     "normal": "margin:2px 0;",
     "small": "font-size:0.88em;margin:2px 0;",
 }
-_WRAPPING = "white-space:pre-wrap;overflow-wrap:anywhere;unicode-bidi:plaintext;"
+_WRAPPING = "white-space:pre-wrap;text-align:start;overflow-wrap:anywhere;unicode-bidi:plaintext;"
 _BUBBLES = {
     "seen": "background-color:rgba(136,136,136,0.12);border:1px solid transparent",
     "said": "border:1px solid rgba(20,130,205,0.7)",
@@ -64,7 +64,7 @@ _BUBBLES = {
     "error": "background-color:rgba(225,105,10,0.12);border:1px solid rgba(225,105,10,0.7)",
 }
 _TABLE = "margin:4px 0;color:inherit;font-size:0.95em;"
-_TABLE_CELL = f"text-align:start;vertical-align:top;padding:1px 8px;border:0;border-bottom:{_RULE};max-width:none;"
+_TABLE_CELL = f"text-align:left;vertical-align:top;padding:1px 8px;border:0;border-bottom:{_RULE};max-width:none;"
 _GRID_CELL = "padding:2px 4px;border:0;white-space:pre;text-align:center;border-radius:3px;max-width:none;"
 _NO_STRIPE = "background-color:transparent"
 
@@ -81,6 +81,7 @@ class _Writer:
     toggled: Collection[str]
     live: bool
     budget: int
+    is_in_scroller: bool = False
 
     def blocks(self, blocks: Sequence[Block]) -> list[Markup]:
         return [self.block(block) for block in blocks]
@@ -124,7 +125,7 @@ class _Writer:
         return element("div", *map(self.span, text.spans), dir="auto", style=style)
 
     def line(self, text: Text) -> Markup:
-        style = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis;margin:2px 0"
+        style = "white-space:nowrap;text-align:start;overflow:hidden;text-overflow:ellipsis;margin:2px 0"
         return element("div", *map(self.span, text.spans), dir="auto", style=style)
 
     def text(self, text: Text) -> Markup:
@@ -174,9 +175,15 @@ class _Writer:
         if section.scrolls:
             style = f"max-height:42em;overflow-y:auto;position:relative;border-top:{_RULE};border-bottom:{_RULE};"
         if section.faded:
-            style += "opacity:0.6"
+            style += "opacity:0.6;"
+        if section.selected and self.is_in_scroller and not self.live:
+            style += "scroll-initial-target:nearest"
         marks = {"data_selected": self.live and section.selected, "data_scrolls": self.live and section.scrolls}
-        return element("div", *self.blocks(section.blocks), style=style, **marks)
+        was_in_scroller = self.is_in_scroller
+        self.is_in_scroller |= section.scrolls
+        inside = self.blocks(section.blocks)
+        self.is_in_scroller = was_in_scroller
+        return element("div", *inside, style=style, **marks)
 
     def columns(self, columns: Columns) -> Markup:
         if columns.least:

@@ -111,6 +111,9 @@ class Bubbles:
                     blocks.append(Bubble("assistant", self.text([Span(content_of(message))], f"{key}.{place}"), "said"))
                 else:
                     blocks += self.message(message, f"{key}.{place}")
+            if call.choices:
+                choices = self.text([Span("\n".join(call.choices))], f"{key}.choices")
+                blocks.append(Bubble("reply limited to", choices, "unseen"))
             return blocks
 
         size = counted(len(call.messages), "message")
