@@ -6,57 +6,67 @@
 __all__ = ['Shares', 'heat_map']
 
 # %% ../../nbs/views/14_shares.ipynb #b3d999e6
+import math
 from typing import Any
 
-import numpy as np
-from matplotlib.figure import Figure
-
-from ..core.html import render
+from ..core.pages.blocks import Block, Cell, Grid, Span, Text, note
+from ..core.pages.colours import tint
 from ..core.util.errors import UsageError
-from ..core.util.terminal import printable
-from .style import SIGNED, new_figure, plain_text, tint
 from .view import View
 
+_MOST_CELLS = 10_000
+
 # %% ../../nbs/views/14_shares.ipynb #05d8fd75
-_TABLE = """\
-{% set cell = "padding:4px 12px;text-align:right" %}
-<table style="border-collapse:collapse">
-<tr><td></td><td colspan="{{ table.columns | length }}" style="text-align:center;opacity:.7">
-{{- table.columns.name or "" }}</td></tr>
-<tr><td style="{{ cell }};opacity:.7">{{ table.index.name or "" }}</td>
-{% for name in table.columns %}<th style="{{ cell }}">{{ name }}</th>{% endfor %}</tr>
-{% for row in values %}
-<tr><th style="{{ cell }}">{{ table.index[loop.index0] }}</th>
-{% for value in row %}<td style="{{ cell }};background:{{ tint(value, 1) }}">{{ percent(value) }}</td>{% endfor %}</tr>
-{% endfor %}
-</table>"""
+def _percent(share: float) -> str:
+    """Only an exact 0 reads as 0%, and only an exact 1 as 100%."""
+    if 1e-9 < abs(share) <= 0.005:
+        return f"{100 * share:.1g}%"
+    if 0.995 <= share < 1 - 1e-9:
+        return ">99%"
+    return f"{share:z.0%}"
 
 
-def _percent(value: float) -> str:
-    return "" if np.isnan(value) else f"{value:.0%}"
+def _cell(share: float) -> Cell:
+    return Cell("", title="no value") if math.isnan(share) else Cell(_percent(share), share, f"{share:.6g}")
+
+
+def _joined(label: Any) -> str:
+    """A label or a name of an index, which is a tuple if the index has several levels."""
+    parts = label if isinstance(label, tuple) else (label,)
+    return ", ".join(str(part) for part in parts if part is not None)
 
 
 class Shares(View):
     def __init__(self, table: Any) -> None:
         if not hasattr(table, "columns") or table.empty or table.select_dtypes("number").shape != table.shape:
             raise UsageError(f"heat_map takes a DataFrame of numbers, such as pass_at gives; got {table!r:.80}.")
-        self._table, self._values = table, table.to_numpy(float)
+        if table.size > _MOST_CELLS:
+            raise UsageError(f"heat_map draws up to {_MOST_CELLS:,} cells; got {table.size:,}. Pass part of the table.")
+        self._table = table
+        self._values = table.to_numpy(float, na_value=math.nan)
         super().__init__()
 
-    @plain_text
-    def figure(self) -> Figure:
-        table, (rows, columns) = self._table, self._values.shape
-        axes = (figure := new_figure(1.4 + 0.7 * columns, 0.9 + 0.4 * rows)).subplots()
-        axes.imshow(self._values, cmap=SIGNED, vmin=-1, vmax=1, aspect="auto")
-        for axis, labels in ((axes.xaxis, table.columns), (axes.yaxis, table.index)):
-            axis.set_ticks(range(len(labels)), [printable(str(label)) for label in labels])
-            axis.set_label_text(labels.name or "")
-        for (row, column), value in np.ndenumerate(self._values):
-            axes.text(column, row, _percent(value), ha="center", va="center")
-        return figure
+    def _grid(self) -> Grid:
+        axes = {"rows": self._table.index, "columns": self._table.columns}
+        names = {side: _joined(tuple(labels.names)) for side, labels in axes.items()}
+        return Grid(
+            title="",
+            columns=[_joined(label) for label in self._table.columns],
+            rows=[_joined(label) for label in self._table.index],
+            cells=[[_cell(share) for share in row] for row in self._values.tolist()],
+            limit=1.0,
+            remark="; ".join(f"{side}: {name}" for side, name in names.items() if name),
+        )
 
-    def _render(self) -> str:
-        return render(_TABLE, table=self._table, values=self._values, tint=tint, percent=_percent)
+    def _blocks(self) -> list[Block]:
+        shares = (-1, -0.5, 0, 0.5, 1) if (self._values < 0).any() else (0, 0.25, 0.5, 0.75, 1)
+        swatches = [Span(_percent(share), "chip", tint(share, 1)) for share in shares]
+        blocks: list[Block] = [self._grid(), Text([Span("Key: ", "muted"), *swatches], "small")]
+        if (abs(self._values) > 1 + 1e-9).any():
+            blocks.append(note("The colours stop at 100%."))
+        if any(map(math.isnan, self._values.flat)):
+            blocks.append(note("A grey cell has no value."))
+        return blocks
 
 
 def heat_map(table: Any) -> View:
