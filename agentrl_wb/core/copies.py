@@ -10,7 +10,7 @@ import copy
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from .records import Episode, Group, Task, Turn
+from .records import Episode, Group, Task, Turn, remember_weights, weights_of
 
 _Record = TypeVar("_Record")
 
@@ -29,7 +29,9 @@ def _visible_turn(turn: Turn) -> Turn:
 
 def _visible_episode(episode: Episode) -> Episode:
     turns = [_visible_turn(turn) for turn in episode.turns]
-    return replaced(episode, turns=turns, unscored=list(episode.unscored))
+    duplicate = replaced(episode, turns=turns, unscored=list(episode.unscored))
+    remember_weights(duplicate, weights_of(episode))
+    return duplicate
 
 
 def visible_group(group: Group) -> Group:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeAlias
 
@@ -13,7 +14,8 @@ from .pages.listing import episodes_html
 from .text import Message, Observation, printable_repr
 
 # %% auto #0
-__all__ = ['LOGGED', 'Status', 'Task', 'Step', 'TruncatedStep', 'as_truncated', 'Call', 'Turn', 'Episode', 'Group']
+__all__ = ['LOGGED', 'Status', 'Task', 'Step', 'TruncatedStep', 'as_truncated', 'Call', 'Turn', 'Episode', 'weights_of',
+           'remember_weights', 'Group']
 
 # %% ../../nbs/core/00_records.ipynb #703f57f8
 @printable_repr
@@ -128,9 +130,17 @@ class Turn:
 Status: TypeAlias = Literal["done", "truncated", "overflow", "error", "timeout"]
 
 
+class _Weighted:
+    """A slot for the weights that scored an episode. It is no field, so equality and a run's settings ignore it."""
+
+    __slots__ = ("_weights",)
+    _unrecorded = ("_weights",)
+    _weights: Mapping[str, float]
+
+
 @printable_repr
 @dataclass
-class Episode:
+class Episode(_Weighted):
     """One attempt at a task. `error` holds the traceback or the reason; `unscored` names rewards with no value.
 
     `seed` fixed its draws, by the model and by `Env.chance`, and `sampling` holds the settings it was played with.
@@ -173,6 +183,15 @@ class Episode:
 
     def _repr_html_(self) -> str:
         return episodes_html([self], opened=1)
+
+# %% ../../nbs/core/00_records.ipynb #f519ba2a
+def weights_of(episode: Episode) -> Mapping[str, float]:
+    """The weights that scored `episode`, by the names of the rewards. It is empty if they are not known."""
+    return getattr(episode, "_weights", {})
+
+
+def remember_weights(episode: Episode, weights: Mapping[str, float]) -> None:
+    episode._weights = weights
 
 # %% ../../nbs/core/00_records.ipynb #a26d803a
 @dataclass

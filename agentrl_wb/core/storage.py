@@ -7,6 +7,7 @@ __all__ = ['dump_group', 'parse_group', 'save_groups', 'json_lines', 'load_group
 
 # %% ../../nbs/core/04_storage.ipynb #3819bf57
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import lru_cache
@@ -16,7 +17,7 @@ from typing import Any
 
 from .prefixes import PrefixReader, PrefixWriter
 from .readers.text_files import read_text
-from .records import Call, Episode, Group, Task, Turn
+from .records import Call, Episode, Group, Task, Turn, remember_weights, weights_of
 from .util.errors import FormatError, check_name
 from .util.files import PathLike, check_format, write_text
 from .util.garbage import collection_paused, untrack
@@ -48,6 +49,14 @@ def _plain_fields(record: Any, **already_plain: Any) -> dict[str, Any]:
     return data
 
 
+def _shared_weights(group: Group) -> dict[str, float]:
+    """The weights that scored every episode of `group`, unless those are the default."""
+    weights = [weights_of(episode) for episode in group.episodes]
+    if not weights or weights[0] == {"env": 1.0} or any(other != weights[0] for other in weights):
+        return {}
+    return dict(weights[0])
+
+
 def dump_group(group: Group) -> str:
     """`group` as one line of JSON."""
     writers = {name: PrefixWriter() for name in _PROMPT_FIELDS}
@@ -66,8 +75,11 @@ def dump_group(group: Group) -> str:
         turns = [dump_turn(turn) for turn in episode.turns]
         return _plain_fields(episode, task=_plain_fields(episode.task), turns=turns)
 
-    episodes = [dump_episode(episode) for episode in group.episodes]
-    return json.dumps({"episodes": episodes}, separators=(",", ":"), check_circular=False)
+    line: dict[str, Any] = {"episodes": [dump_episode(episode) for episode in group.episodes]}
+    weights = _shared_weights(group)
+    if weights:
+        line["weights"] = to_plain(weights)
+    return json.dumps(line, separators=(",", ":"), check_circular=False)
 
 # %% ../../nbs/core/04_storage.ipynb #cdb54bde
 def parse_group(line: bytes | str) -> Group:
@@ -87,8 +99,14 @@ def parse_group(line: bytes | str) -> Group:
         turns = [parse_turn(turn) for turn in data["turns"]]
         return Episode(**data | {"task": Task(**data["task"]), "turns": turns})
 
-    episodes = from_plain(json.loads(line))["episodes"]
-    return Group([parse_episode(episode) for episode in episodes])
+    data = from_plain(json.loads(line))
+    episodes = [parse_episode(episode) for episode in data["episodes"]]
+    weights = dict(data.get("weights", {}))
+    if not all(map(math.isfinite, weights.values())):
+        raise ValueError("a weight is not finite")
+    for episode in episodes:
+        remember_weights(episode, weights)
+    return Group(episodes)
 
 # %% ../../nbs/core/04_storage.ipynb #813494af
 @collection_paused()
