@@ -8,11 +8,7 @@ __all__ = ['make', 'GRPO', 'DrGRPO', 'RLOO', 'ReinforcePP', 'GAE', 'GiGPO', 'BiP
            'ATOD', 'Oracle']
 
 # %% ../../nbs/credit/index.ipynb #7254ba1e
-import inspect
-from collections.abc import Callable
-
-from ..core.advantages import Estimator
-from ..core.util.errors import UsageError, check_name
+from ..core.advantages import NAMED_ESTIMATORS, Estimator, as_estimator
 from .arew import AReW
 from .bipace import BiPACE
 from .by_role import ByRole
@@ -43,14 +39,9 @@ _all_ = [
 ]
 # fmt: on
 _TRAINABLE = [globals()[name] for name in _all_ if name not in ("ProgressAdvantage", "Distill", "ATOD")]
-_BUILT_IN: dict[str, Callable[[], Estimator]] = {kind.__name__.lower(): kind for kind in _TRAINABLE}
+NAMED_ESTIMATORS.update({kind.__name__.lower(): kind for kind in _TRAINABLE})
 
 # %% ../../nbs/credit/index.ipynb #c51072bd
 def make(credit: str | Estimator) -> Estimator:
     """The built-in estimator with this name, in any letter case. An estimator is returned as it is."""
-    if isinstance(credit, str):
-        check_name("estimator", credit.lower(), _BUILT_IN)
-        return _BUILT_IN[credit.lower()]()
-    if inspect.isclass(credit) or not callable(credit):
-        raise UsageError(f"credit must be an estimator such as wb.credit.GRPO(), or its name; got {credit!r}.")
-    return credit
+    return as_estimator(credit, "credit")

@@ -32,10 +32,11 @@ class AReW(Wrapper):
     _wrapped = "base"
 
     label: Callable[[Turn, Episode], Any] = new_evidence
-    base: Estimator = field(default_factory=GRPO)
+    base: Estimator | str = field(default_factory=GRPO)
     weight: float = 0.5
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_range("weight", self.weight)
 
     def __call__(self, rollouts: Rollouts) -> list[Table]:

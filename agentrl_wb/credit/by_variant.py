@@ -14,7 +14,6 @@ from ..core.activity import note_activity
 from ..core.advantages import Estimator
 from ..core.records import Group
 from ..core.rollouts import Rollouts
-from ..core.util.errors import UsageError
 from .grpo import GRPO
 from .hooks import Wrapper
 from .states import hashable
@@ -39,11 +38,7 @@ class ByVariant(Wrapper):
 
     _wrapped = "credit"
 
-    credit: Estimator = field(default_factory=GRPO)
-
-    def __post_init__(self) -> None:
-        if isinstance(self.credit, type) or not callable(self.credit):
-            raise UsageError(f"ByVariant takes an estimator, such as GRPO(); got {self.credit!r:.80}.")
+    credit: Estimator | str = field(default_factory=GRPO)
 
     def __call__(self, rollouts: Rollouts) -> list[list[Any]]:
         variant_counts = [len({hashable(episode.variant) for episode in group.episodes}) for group in rollouts]
@@ -51,7 +46,7 @@ class ByVariant(Wrapper):
         split = self._shown(rollouts)
         note_activity("ByVariant", has_variants and bool(split), _ALL_ALONE if has_variants else _ONE_VARIANT)
         advantages: list[list[Any]] = [[0.0] * len(group.episodes) for group in rollouts]
-        by_variant = self.credit(split) if split else []
+        by_variant = self._inner()(split) if split else []
         for (group_index, indices), values in zip(_variant_groups(rollouts), by_variant, strict=True):
             for episode_index, value in zip(indices, values, strict=True):
                 advantages[group_index][episode_index] = value

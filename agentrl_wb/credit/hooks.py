@@ -9,7 +9,7 @@ __all__ = ['bind_estimator', 'update_estimator', 'Wrapper']
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-from ..core.advantages import Estimator, name_of
+from ..core.advantages import Estimator, as_estimator, name_of
 from ..core.protocols import Setup, learns, reads_policy, reports_metrics
 from ..core.rollouts import Rollouts
 from ..core.scoring import as_score
@@ -39,6 +39,10 @@ class Wrapper:
     """A dataclass whose field with the name `_wrapped` holds an estimator. That one sees `_shown(rollouts)`."""
 
     _wrapped: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        estimator = as_estimator(self._inner(), f"The {self._wrapped} of {type(self).__name__}")
+        object.__setattr__(self, self._wrapped, estimator)  # the dataclass may be frozen
 
     def check_setup(self, setup: Setup) -> None:
         """Let the estimator inside refuse a trainer."""

@@ -6,7 +6,6 @@
 __all__ = ['sees_only_returns']
 
 # %% ../../nbs/credit/29_returns_only.ipynb #2c86d0e9
-from ..core.advantages import Estimator
 from .arew import AReW
 from .by_role import ByRole
 from .by_variant import ByVariant
@@ -18,7 +17,7 @@ from .rloo import RLOO
 from .rubric_scorer import RubricScorer
 
 # %% ../../nbs/credit/29_returns_only.ipynb #e378ea72
-def sees_only_returns(estimator: Estimator) -> bool:
+def sees_only_returns(estimator: object) -> bool:
     if type(estimator) is ByVariant:
         return sees_only_returns(estimator.credit)
     if type(estimator) is AReW:

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from ..core.activity import note_activity
-from ..core.advantages import Estimator
+from ..core.advantages import Estimator, as_estimator
 from ..core.context import current
 from ..core.protocols import Setup
 from ..core.records import Episode, Group
@@ -92,13 +92,14 @@ class Replay(Clipped):
     alpha: float = 0.6
     beta: float = 0.4
     normalize: str = "draws"
-    credit: Estimator = field(default_factory=ReinforcePP)
+    credit: Estimator | str = field(default_factory=ReinforcePP)
     start: Rollouts = field(default_factory=Rollouts, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.size is not None:
             check_count("size", self.size, least=2)
+        self.credit = as_estimator(self.credit, "The credit of Replay")
         check_count("capacity", self.capacity)
         if isinstance(self.tau, str):
             check_name("tau", self.tau, ("auto",))
