@@ -25,8 +25,10 @@ from ..core.rollouts import Rollouts
 from ..core.sampler import Sampling, as_choices
 from ..core.scoring import Reward, check_rewards
 from ..core.util.errors import UsageError, check_count, check_group_size
+from ..core.util.progress import working
 from ..core.util.seeds import derive_seed
 from ..core.util.watchdog import Watchdog
+from ..core.util.work import counted
 from ..credit.states import state_keys
 from ..sampling.collect import EpisodeSpec, report_failures
 from ..sampling.tasks import Tasks, drawn_tasks
@@ -117,6 +119,7 @@ def _spare_tasks(env: Env, tasks: Tasks, seed: int) -> Sequence[Task]:
     return drawn_tasks(env, TASKS_TO_CONFIRM, seed)[int(tasks) :]
 
 
+@working("audit")
 @within(evaluating=True)
 def audit(
     env: Env,
@@ -147,7 +150,7 @@ def audit(
             for index, task in enumerate([*audited, *_spare_tasks(env, tasks, seed)])
         ]
         probes = all_probes[: len(audited)]
-        for probe in probes:
+        for probe in counted(probes, len(probes), "tasks searched"):
             probe.explore(episodes // 2)
             found = [_loop(probe, *pair) for pair in probe.loops()[: episodes // 6]]
             for finding in (

@@ -23,9 +23,11 @@ from ..core.records import Episode, Group, Task, Turn
 from ..core.rollouts import Rollouts
 from ..core.util.errors import UsageError, log
 from ..core.util.plain import to_plain
+from ..core.util.progress import working
 from ..core.util.seeds import derive_seed
 from ..core.util.waiting import closed_after, finished
 from ..core.util.watchdog import Timeout, Watchdog
+from ..core.util.work import counted
 from ..credit.states import state_keys
 from ..sampling.collect import EpisodeSpec
 from ..sampling.episode import EpisodeRunner
@@ -136,6 +138,7 @@ def _problem_of(watchdog: Watchdog, env: Env, task: Task) -> str:
     return repr([opening, runner.episode.actions])
 
 
+@working("check_env")
 @within(evaluating=True)
 def check_env(env: Env, tasks: Tasks = 8, *, seed: int = 0) -> EnvCheck:
     """Play `tasks` at random and with the expert, and raise a `UsageError` that lists every fault found.
@@ -155,7 +158,8 @@ def check_env(env: Env, tasks: Tasks = 8, *, seed: int = 0) -> EnvCheck:
 
     played: dict[Callable[[EpisodeRunner], str], list[Episode]] = {at_random: [], as_expert: []}
     with Watchdog(env.timeout) as watchdog:
-        for index, task in enumerate(first_tasks(env, tasks, "train")):
+        chosen = first_tasks(env, tasks, "train")
+        for index, task in enumerate(counted(chosen, len(chosen), "tasks")):
             for pick in (at_random, as_expert) if has_expert(env) else (at_random,):
                 runner = spec.runner(Episode(task, seed=derive_seed(seed, index)), watchdog)
                 try:

@@ -15,6 +15,8 @@ from ..core.env import Env
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler
 from ..core.util.errors import UsageError, check_count
+from ..core.util.progress import working
+from ..core.util.work import counting
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -71,5 +73,12 @@ def transfer(
 
     if not all(isinstance(named, Mapping) and named for named in (policies, envs)):
         raise UsageError("transfer takes two dicts by name: of policies, and of environments.")
-    table = [[evaluate(policy, env, tasks, **options).success for env in envs.values()] for policy in policies.values()]
+    table: list[list[float]] = []
+    shown = options.get("progress", True)
+    with working("transfer", shown), counting(len(policies) * len(envs), "evaluations") as count:
+        for policy in policies.values():
+            table.append([])
+            for env in envs.values():
+                table[-1].append(evaluate(policy, env, tasks, **options).success)
+                count.done += 1
     return pd.DataFrame(table, list(policies), list(envs)).rename_axis(index="trained on", columns="tested on")

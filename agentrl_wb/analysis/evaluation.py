@@ -19,6 +19,7 @@ from ..core.records import Episode
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler, Sampling
 from ..core.scoring import Reward
+from ..core.util.progress import working
 from ..sampling.collect import EpisodeSpec, rollout
 from ..sampling.tasks import Tasks, first_tasks
 from ..sampling.workers.pools import Workers
@@ -105,6 +106,7 @@ def evaluate(
     rewards: Iterable[Reward] = (),
     sampling: Sampling | None = None,
     workers: Workers = 0,
+    progress: bool = True,
 ) -> Evaluation:
     """Play each task once. `tasks` is a list, or a count from the start of `split`.
 
@@ -112,7 +114,7 @@ def evaluate(
     """
     sampling = Sampling(temperature=0) if sampling is None else sampling
     chosen = first_tasks(EpisodeSpec(env, agent, sampling).env, tasks, split)
-    with within(evaluating=True):
+    with working("evaluate", shown=progress), within(evaluating=True):
         return Evaluation(
             rollout(policy, env, chosen, 1, seed=seed, agent=agent, rewards=rewards, sampling=sampling, workers=workers)
         )

@@ -30,8 +30,10 @@ from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler, Sampling, check_sampler
 from ..core.scoring import Reward, check_rewards
 from ..core.util.errors import UsageError, check_count, check_group_size, check_name, log
+from ..core.util.progress import working
 from ..core.util.schedules import value_at
 from ..core.util.seeds import derive_seed
+from ..core.util.work import counted
 from ..credit.hooks import bind_estimator
 from ..sampling.collect import EpisodeSpec
 from ..sampling.scripted import Expert
@@ -80,7 +82,10 @@ def _every_episode(logits: Logits, drawn: list[Leaves]) -> Rollouts:
 
 def _exact_rows(check: _Check, space: str, batches: int, max_nodes: int) -> dict[str, Row]:
     """Raises `Inexact` if a task has no tree within `max_nodes`."""
-    logits = Logits([game_tree(check.policy, check.spec, check.scorer, task, max_nodes) for task in check.tasks], space)
+    trees = []
+    for task in counted(check.tasks, len(check.tasks), "trees"):
+        trees.append(game_tree(check.policy, check.spec, check.scorer, task, max_nodes))
+    logits = Logits(trees, space)
     if np.abs(logits.exact).max() < 1e-12:
         raise UsageError("The true gradient is 0: on these tasks no action changes the expected return. Try others.")
     drawn = logits.draw(np.random.default_rng(check.seed), batches, check.group_size)
@@ -91,7 +96,7 @@ def _exact_rows(check: _Check, space: str, batches: int, max_nodes: int) -> dict
                 _every_episode(logits, drawn).advantages(estimator)
 
     gradients = {label: Blocks(_EXACT_BLOCKS) for label in check.estimators}
-    for step, batch in enumerate(drawn):
+    for step, batch in enumerate(counted(drawn, batches, "batches")):
         rollouts = logits.rollouts(batch, check.seed_for("episodes", step))
         for label, estimator in check.estimators.items():
             gradients[label].add(logits.gradient(batch, check.advantages(estimator, rollouts, step, "turn")))
@@ -110,12 +115,12 @@ def _played_batches(check: _Check, batches: int) -> Iterator[Rollouts]:
 def _sampled_rows(check: _Check, space_name: str, batches: int) -> dict[str, Row]:
     block_count = min(batches, _SAMPLED_BLOCKS)
     played = _played_batches(check, batches)
-    first_batches = list(islice(played, block_count))
+    first_batches = list(counted(islice(played, block_count), block_count, "batches played"))
     space = space_for(space_name, check.policy, check.spec, first_batches)
 
     reference = Blocks(block_count)
     gradients = {label: Blocks(block_count) for label in check.estimators}
-    for step, rollouts in enumerate(chain(first_batches, played)):
+    for step, rollouts in enumerate(counted(chain(first_batches, played), batches, "batches")):
         gradient_of = space.gradients(rollouts, check.seed_for("space", step))
         reference.add(folded(gradient_of(rollouts.advantages(reference_advantages, space.per))))
         for label, estimator in check.estimators.items():
@@ -147,6 +152,7 @@ def _rows(check: _Check, space: str, batches: int | None, max_nodes: int) -> dic
     return _sampled_rows(check, space, batches or _SAMPLED_BATCHES)
 
 # %% ../../nbs/analysis/21_gradients.ipynb #bd998182
+@working("check_estimators")
 @within(evaluating=True, metrics=None)
 def check_estimators(
     policy: Sampler,

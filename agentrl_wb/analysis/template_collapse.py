@@ -17,6 +17,7 @@ from ..core.context import current
 from ..core.records import Call, Episode
 from ..core.rollouts import Rollouts
 from ..core.util.errors import check_count
+from ..core.util.progress import working
 
 # %% ../../nbs/analysis/12_template_collapse.ipynb #04910698
 def proxies(prompts: list[str], own: list[int], sums: Any, sizes: Any, spreads: dict[str, float]) -> dict[str, float]:
@@ -62,6 +63,7 @@ class MutualInformation:
         check_count("every", self.every)
         check_count("samples", self.samples, least=2)
 
+    @working("MutualInformation")
     def measure(self, policy: Any, rollouts: Rollouts) -> dict[str, float]:
         """The proxies under `policy`. With free text from fewer than two groups, there are none."""
         most = max(self.samples // max(len(rollouts), 1), 1)

@@ -13,7 +13,8 @@ import typer
 from . import demo, doctor, play, proofs, serving, training
 from .output import echo, print_traceback
 from ..core.util.errors import WorkbenchError
-from ..core.util.interrupts import interruptible
+from ..core.util.interrupts import interrupt_behind, interruptible
+from ..core.util.stopping import explanation_of
 
 # %% ../../nbs/cli/index.ipynb #65ab883f
 app = typer.Typer(
@@ -38,6 +39,11 @@ def main(args: list[str] | None = None) -> None:
     try:
         with interruptible():
             app(args, prog_name="agentrl-wb")
+    except SystemExit as ending:  # typer turns an interrupt into the exit status 130
+        explanation = explanation_of(interrupt_behind(ending))
+        if explanation:
+            echo(explanation, err=True)
+        raise
     except (WorkbenchError, OSError) as error:
         echo(f"Error: {error}", err=True)
         sys.exit(1)

@@ -49,5 +49,7 @@ def play(
     seed: Annotated[int, typer.Option(help="Picks the task.")] = 0,
 ) -> None:
     """Play one episode by hand."""
-    episode = rollout(Person(), options.load_env(env, env_arg), tasks=1, group_size=1, seed=seed).episodes[0]
+    episode = rollout(
+        Person(), options.load_env(env, env_arg), tasks=1, group_size=1, seed=seed, progress=False
+    ).episodes[0]
     echo(f"{observation_text(episode.turns[-1].next_observation)}\n{outcome(episode)}")

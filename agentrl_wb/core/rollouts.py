@@ -20,6 +20,7 @@ from .storage import example_groups, load_groups, save_groups
 from .turn_table import turn_rows
 from .util.files import PathLike
 from .util.garbage import collection_paused
+from .util.progress import working
 from .util.schedules import Coefficient, value_at
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ class Rollouts(Sequence[Group]):
         """A copy for user code: it has no hidden reward, and its rewards can be edited without changing these."""
         return Rollouts(map(visible_group, self.groups))
 
+    @working("score")
     @collection_paused()
     def score(self, *rewards: Reward, env_weight: Coefficient = 1.0, step: int = 0) -> Rollouts:
         """New rollouts with the environment's reward plus `rewards`, in place of any earlier shaping.
@@ -71,9 +73,13 @@ class Rollouts(Sequence[Group]):
         weight = value_at(env_weight, step, "env_weight")
         return Rollouts(score_groups(self.groups, rewards, weight, step, make_batch=Rollouts))
 
+    @working("advantages")
     @collection_paused()
-    def advantages(self, estimator: Estimator, per: str = "turn") -> list[list[list[Any]]]:
-        """Floats nested `[group][episode][turn]`. `per="call"` goes one deeper, and `per="token"` two."""
+    def advantages(self, estimator: Estimator | str, per: str = "turn") -> list[list[list[Any]]]:
+        """Floats nested `[group][episode][turn]`. `per="call"` goes one deeper, and `per="token"` two.
+
+        `estimator` may be the name of a built-in one, such as "grpo".
+        """
         return estimate(estimator, self.groups, per, make_batch=type(self))
 
     def to_frame(self) -> pd.DataFrame:

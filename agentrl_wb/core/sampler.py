@@ -17,7 +17,9 @@ from .call_messages import is_tool_call
 from .records import Call, Message
 from .spending import metered
 from .util.errors import UsageError, check_count
+from .util.progress import working
 from .util.seeds import derive_seed
+from .util.work import counting
 
 # %% auto #0
 __all__ = ['Answer', 'Listing', 'Sampling', 'with_reply_limit', 'FinalMessages', 'as_messages', 'as_choices', 'Ask', 'ToolAsk',
@@ -234,9 +236,10 @@ def answers(model: Sampler, requests: Sequence[Request]) -> list[Call | BaseExce
         return []
     batch_size = requests[0].sampling.batch_size
     replies: list[Call | BaseException] = []
-    with model.session() as answer:
+    with counting(len(requests), "replies") as count, model.session() as answer:
         for start in range(0, len(requests), batch_size):
             replies += metered(answer, requests[start : start + batch_size])
+            count.done = len(replies)
     return replies
 
 
@@ -247,8 +250,10 @@ def _ask_each(
         raise UsageError("ask() takes a list of conversations. For one question, write ask([question]).")
     asks = [Ask(as_messages(conversation, "A conversation"), choices=choices) for conversation in conversations]
     requests = [Request(ask, derive_seed(seed, index), sampling) for index, ask in enumerate(asks)]
+    with working("ask", shown=len(requests) > 1):
+        replies = answers(model, requests)
     calls = []
-    for reply in answers(model, requests):
+    for reply in replies:
         if isinstance(reply, BaseException):
             raise reply
         calls.append(reply)

@@ -17,6 +17,7 @@ from ..core.env import Env
 from ..core.util.errors import UsageError, check_count, check_name, log
 from ..core.util.files import PathLike
 from ..core.util.launcher import launched, leads
+from ..core.util.stopping import explaining_interrupts, how_to_resume
 from .arms import Arm, check_distinct, checked_arms, isolated_trainer, setting
 from .grid import Grid, checked_grid
 from .node_dtypes import with_node_dtypes
@@ -163,6 +164,39 @@ def _ray_jobs(policy: Policy, experiments: dict[Cell, _Experiment], plan: Plan, 
     return jobs
 
 # %% ../../nbs/experiments/10_comparison.ipynb #f1fd074b
+def _train_study(
+    policy: Policy, experiments: dict[Cell, _Experiment], plan: Plan, study: Path, cluster: Ray | None, progress: bool
+) -> None:
+    left_out = _runs_left_out(study, plan)
+    with _dtypes_for_study(policy, experiments, plan, study, cluster):
+        _build_trainers_once(policy, experiments, plan, study)
+        _warn_before_training([experiment.keywords for experiment in experiments.values()], plan.until)
+        if left_out:
+            log.warning("This call leaves %s out of the study. They stay in %s.", ", ".join(left_out), study)
+        if leads():
+            write_plan(study, plan)
+        jobs = _ray_jobs(policy, experiments, plan, study, cluster) if cluster else []
+
+    if cluster:
+        run_jobs(jobs, plan.until, cluster, progress)
+    else:
+        for seed in plan.seeds:
+            for cell, experiment in experiments.items():
+                folder = cell.folder(study, seed)
+                with isolated_trainer(policy, experiment.env, experiment.keywords, seed, folder) as trainer:
+                    trainer.fit(plan.until, progress=progress)
+
+
+def _after_interrupt(experiments: dict[Cell, _Experiment], plan: Plan, study: Path) -> tuple[str, str]:
+    folders = plan.folders(study).values()
+    finished = sum(RunFolder(folder).last_step() >= plan.until for folder in folders)
+    where = (
+        f"compare stopped with {finished} of {len(folders)} runs at step {plan.until}. Each step is saved in {study}."
+    )
+    overwrites = any(setting(experiment.keywords, "if_exists") == "overwrite" for experiment in experiments.values())
+    return where, how_to_resume(overwrites=overwrites)
+
+# %% ../../nbs/experiments/10_comparison.ipynb #9f961838
 def compare(
     policy: Policy,
     env: Env | Mapping[str, Env],
@@ -188,22 +222,6 @@ def compare(
     plan = _checked_plan(keywords, seeds, until, _named_envs(env), values)
     experiments = {cell: _experiment(cell, env, keywords, values) for cell in plan.cells()}
     cluster = connected_cluster(executor, policy)
-    left_out = _runs_left_out(study, plan)
-    with _dtypes_for_study(policy, experiments, plan, study, cluster):
-        _build_trainers_once(policy, experiments, plan, study)
-        _warn_before_training([experiment.keywords for experiment in experiments.values()], until)
-        if left_out:
-            log.warning("This call leaves %s out of the study. They stay in %s.", ", ".join(left_out), study)
-        if leads():
-            write_plan(study, plan)
-        jobs = _ray_jobs(policy, experiments, plan, study, cluster) if cluster else []
-
-    if cluster:
-        run_jobs(jobs, until, cluster, progress)
-    else:
-        for seed in plan.seeds:
-            for cell, experiment in experiments.items():
-                folder = cell.folder(study, seed)
-                with isolated_trainer(policy, experiment.env, experiment.keywords, seed, folder) as trainer:
-                    trainer.fit(until, progress=progress)
+    with explaining_interrupts(partial(_after_interrupt, experiments, plan, study)):
+        _train_study(policy, experiments, plan, study, cluster, progress)
     return Study(study)

@@ -17,8 +17,10 @@ from ..core.env import Env
 from ..core.html import render
 from ..core.protocols import learns
 from ..core.util.errors import UsageError, check_count, check_name
+from ..core.util.progress import working
 from ..core.util.schedules import Linear
 from ..core.util.terminal import printable
+from ..core.util.work import counted
 from ..curricula.base import Curriculum
 from .arms import isolated
 from .idleness import ZERO, Suspect, acted, rehearsed, same_gradient, suspects_of
@@ -113,7 +115,7 @@ def _steps(
     arm: Side, baseline: Side, replies: Replies, waiting: list[Suspect], last_step: int, tolerance: float
 ) -> Iterator[_Pair]:
     """Take steps from the first on. A part leaves `waiting` once it has acted."""
-    for step in range(1, last_step + 1):
+    for step in counted(range(1, last_step + 1), last_step, "steps at most"):
         replies.clear()
         baseline.follow(arm)
         rehearsals = {suspect: rehearsed(suspect, arm, baseline, step) for suspect in waiting}
@@ -213,6 +215,7 @@ def _effect_of(
     return Effect(change, cosine, idle, active, notes)
 
 # %% ../../nbs/experiments/23_effects.ipynb #66d09405
+@working("effect")
 def effect(
     policy: Policy, env: Env, *, baseline: Mapping[str, Any] | None = None, warmup: int = 3, **keywords: Any
 ) -> Effect:

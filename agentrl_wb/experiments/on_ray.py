@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from tqdm import tqdm
-
 from ..core.util.errors import UsageError, WorkbenchError, log
+from ..core.util.progress import working
+from ..core.util.work import counting
 from .uploads import StepUpload, starting_point, train_on_node, write_files
 from ..run_folder.writer import RunWriter
 from ..sampling.workers.cluster import Ray, connect
@@ -103,11 +103,12 @@ def run_jobs(jobs: Sequence[Job], until: int, cluster: Ray, progress: bool) -> N
         for job in jobs:
             cleanup.enter_context(job.writer.writing())
         done = sum(min(max(job.writer.last_step(), 0), until) for job in jobs)
-        bar = cleanup.enter_context(tqdm(total=until * len(jobs), initial=done, unit="step", disable=not progress))
+        cleanup.enter_context(working("compare", shown=progress))
+        count = cleanup.enter_context(counting(until * len(jobs), "steps", done))
         cleanup.callback(running.cancel)
         for job in jobs:
             running.send(job)
         while running.streams:
             ready, _ = running.ray.wait(list(running.streams), timeout=1)
             for stream in ready:
-                bar.update(running.receive(stream))
+                count.done += running.receive(stream)

@@ -25,6 +25,8 @@ from ..core.sampler import Answer, Listing, Request, Sampler
 from ..core.util.errors import UsageError, check_count, check_name, log
 from ..core.util.files import PathLike, copy_files
 from ..core.util.interrupts import interruptible
+from ..core.util.library_bars import without_widgets
+from ..core.util.progress import working
 from .chat.codec import Codec
 from .engine import BoundModel
 from .fused_cpu.activations import ActivationCache
@@ -69,6 +71,7 @@ def _check_share(name: str, share: float) -> None:
         raise UsageError(f"{name} is a share of the blocks, above 0 and at most 1; got {share!r}.")
 
 
+@working("logprobs")
 def _logprobs(policy: "Policy", calls: Sequence[Call]) -> list[list[float]]:
     calls = [policy.encode(call) for call in calls]
     with mode(policy.model, training=False):
@@ -121,6 +124,7 @@ class Policy(Sampler):
     On a GPU, `gradient_checkpointing` and then `load_in_4bit` are on by default only if the model needs them to fit.
     """
 
+    @without_widgets("Policy")
     @interruptible()
     def __init__(
         self,

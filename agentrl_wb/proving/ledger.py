@@ -11,8 +11,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from tqdm import tqdm
-
+from ..core.util.work import counting
 from .design import Job
 from .executors import Executor
 from .keys import cached, keep_in_cache
@@ -28,10 +27,9 @@ class Ledger:
     folder: Path
     baseline: str
     executor: Executor
-    progress: bool
 
-    def complete(self, jobs: Iterable[Job], label: str) -> dict[str, Result]:
-        """The result of each of `jobs`, by key. `label` heads the progress bar."""
+    def complete(self, jobs: Iterable[Job], unit: str) -> dict[str, Result]:
+        """The result of each of `jobs`, by key. The line of progress calls them `unit`."""
         results: dict[str, Result] = {}
         missing: dict[str, Trial] = {}
         baseline_keys = set()
@@ -51,14 +49,13 @@ class Ledger:
         # With the longest trials first, no core is left with a long one at the end.
         longest_first = dict(sorted(missing.items(), key=lambda item: -item[1].budget))
         total = len(results) + len(missing)
-        bar = tqdm(desc=label, total=total, initial=len(results), unit="trial", disable=not self.progress)
-        with bar, closing(self.executor.run(longest_first)) as ending:
+        with counting(total, unit, done=len(results)) as count, closing(self.executor.run(longest_first)) as ending:
             for key, result in ending:
                 results[key] = result
                 write_result(trial_file(self.folder, key), result)
                 if key in baseline_keys and result.status == DONE:
                     keep_in_cache(key, result)
-                bar.update()
+                count.done += 1
         return results
 
     def _finished(self, key: str) -> Result | None:

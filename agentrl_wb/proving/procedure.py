@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -20,6 +21,8 @@ from filelock import FileLock, Timeout
 from ..core.util.errors import UsageError, check_count, log
 from ..core.util.files import PathLike
 from ..core.util.launcher import launched
+from ..core.util.progress import working
+from ..core.util.stopping import explaining_interrupts, how_to_resume
 from ..models.pocket_model import pocket
 from ..models.policy import Policy
 from ..models.weights.identity import model_digest
@@ -131,7 +134,7 @@ class _Proving:
 
         every_job = [job for jobs in self.jobs.values() for job in jobs]
         try:
-            results = ledger.complete(every_job, "Proving")
+            results = ledger.complete(every_job, "trials")
         finally:
             Proof(folder).report()  # also after Ctrl-C, so that no report of an earlier plan is left
         failed = [job.arm for job in every_job if results[job.key].status == FAILED]
@@ -145,7 +148,7 @@ class _Proving:
 
     def _tune(self, ledger: Ledger) -> None:
         every_job = [job for tried in self.tuning.values() for jobs in tried.values() for job in jobs]
-        results = ledger.complete(every_job, "Tuning")
+        results = ledger.complete(every_job, "tuning trials")
         for place in self.tuning:
             self._choose(place, results)
 
@@ -171,6 +174,11 @@ class _Proving:
         return replace(self.plan, cells=cells)
 
 # %% ../../nbs/proving/13_procedure.ipynb #28927b6b
+def _after_interrupt(folder: Path, is_new: bool) -> tuple[str, str]:
+    where = f"prove stopped. The trials that had finished are saved in {folder}."
+    return where, how_to_resume(new_folder=folder if is_new else None)
+
+
 def prove(
     arms: Mapping[str, Arm],
     *,
@@ -203,20 +211,21 @@ def prove(
     baseline_name, all_arms = with_baseline(arms, baseline, shared)
     seed_list = _checked_seeds(seeds)
     folder = _folder_for(dir)
-    grounds = grounds_of(probes, size, budget, shared.get("tasks"))
-    policy, is_pocket = _starting_policy(policy)
+    with explaining_interrupts(partial(_after_interrupt, folder, dir is None)), working("prove", shown=progress):
+        grounds = grounds_of(probes, size, budget, shared.get("tasks"))
+        policy, is_pocket = _starting_policy(policy)
 
-    plan = Plan(
-        model="the pocket model" if is_pocket else Path(policy.name).name,
-        release=version("agentrl_wb"),
-        arms=[name for name in all_arms if name != baseline_name],
-        baseline=baseline_name,
-        seeds=seed_list,
-        columns=[_column(ground, seed_list) for ground in grounds],
-        cells=[],
-        tuning_seeds=tuning_seeds(seed_list) if points else [],
-    )
-    proving = _Proving(Design(policy, is_pocket, all_arms, shared, folder / "runs"), grounds, plan, points)
-    with closing(make_executor(policy, is_pocket, executor, processes)) as runner, _alone_in(folder):
-        proving.run(Ledger(folder, baseline_name, runner, progress))
+        plan = Plan(
+            model="the pocket model" if is_pocket else Path(policy.name).name,
+            release=version("agentrl_wb"),
+            arms=[name for name in all_arms if name != baseline_name],
+            baseline=baseline_name,
+            seeds=seed_list,
+            columns=[_column(ground, seed_list) for ground in grounds],
+            cells=[],
+            tuning_seeds=tuning_seeds(seed_list) if points else [],
+        )
+        proving = _Proving(Design(policy, is_pocket, all_arms, shared, folder / "runs"), grounds, plan, points)
+        with closing(make_executor(policy, is_pocket, executor, processes)) as runner, _alone_in(folder):
+            proving.run(Ledger(folder, baseline_name, runner))
     return Proof(folder)

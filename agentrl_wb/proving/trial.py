@@ -23,6 +23,7 @@ from ..core.env import Env
 from ..core.records import Task
 from ..core.util.errors import Unsuited, UsageError, WorkbenchError, log
 from ..core.util.interrupts import interruptible
+from ..core.util.progress import quietly
 from ..core.util.seeds import derive_seed
 from ..core.util.watchdog import Timeout
 from ..experiments.arms import isolated
@@ -189,7 +190,7 @@ def _attempt(policy: Policy, trial: Trial) -> Result:
 def run_trial(policy: Policy, trial: Trial) -> Result:
     """The result of `trial`, however it ends. Only an interrupt is raised."""
     began = time.perf_counter()
-    with _collecting_warnings() as collected:
+    with quietly(), _collecting_warnings() as collected:
         try:
             with interruptible():
                 result = _attempt(policy, trial)

@@ -135,7 +135,7 @@ def step_hrl_offline(
 
     cloning = imitate(policy, shown, epochs=5, lr=lr, seed=seed, dir=Path(dir) / "cloning", progress=progress)
     cloned = cloning.policy(None, **same_sampler)
-    played = rollout(cloned, env, episodes, 1, agent=agent, sampling=sampling, seed=seed)
+    played = rollout(cloned, env, episodes, 1, agent=agent, sampling=sampling, seed=seed, progress=progress)
     settings = {"policy": cloned, "batch_size": 8, "seed": seed, "lr": lr / 10, "losses": [AdvantageWeighted()]}
     both = Rollouts([*shown, *played])
     offline = fit_to_episodes(both, settings, critics, 3, Path(dir) / "offline", "resume", progress)

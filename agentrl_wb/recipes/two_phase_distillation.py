@@ -44,8 +44,9 @@ def two_phase_distillation(
     credit = Distill(dict(experts))
     Setup(policy, env, ()).check([credit])
     demonstrations: list[Group] = []
+    progress = imitation.get("progress", True)
     for name, part in env.envs.items():
-        demonstrations += rollout(experts[name], part, episodes, 1, sampling=sampling)
+        demonstrations += rollout(experts[name], part, episodes, 1, sampling=sampling, progress=progress)
     first_phase = imitate(policy, Rollouts(demonstrations), dir=dir, **imitation)
     same_sampler = {"sampler": policy.sampler} if policy.engine.samples_elsewhere else {}
     student = first_phase.policy(None, **same_sampler)

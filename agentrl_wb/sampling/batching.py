@@ -23,15 +23,18 @@ from ..core.spending import metered, metering
 from ..core.util.errors import ContextOverflow
 from ..core.util.event_loop import USER_LOOP
 from ..core.util.interrupts import interruptible
+from ..core.util.progress import working
 from ..core.util.waiting import Wait
 from ..core.util.watchdog import Timeout
+from ..core.util.work import Count, counting
 from .episode import Playing
 
 # %% ../../nbs/sampling/05_batching.ipynb #0e5fe403
 class Live:
-    """The episodes in progress, in the order in which they began."""
+    """The episodes in progress, in the order in which they began. `count` has those that have ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, count: Count) -> None:
+        self.count = count
         self.pauses: dict[Playing, Request | Wait | None] = {}  # None stands for a worker's answer
         self.waits: dict[Playing, Wait] = {}
         self.woken = SimpleQueue[tuple[Playing, Wait]]()
@@ -45,6 +48,7 @@ class Live:
             pause = playing.throw(reply) if isinstance(reply, BaseException) else playing.send(reply)
         except StopIteration:
             self.pauses.pop(playing, None)
+            self.count.done += 1
             return
         self.pauses[playing] = pause
         if isinstance(pause, Wait):
@@ -127,10 +131,10 @@ def _gather(live: Live, waiting: deque[Playing], batch_size: int, cleanup: ExitS
 _Exchanges: TypeAlias = list[tuple[Request, Call | BaseException]]  # those of one episode, in order
 
 
-def _run(episodes: list[Playing], sampler: Sampler, batch_size: int) -> list[_Exchanges] | None:
+def _run(episodes: list[Playing], sampler: Sampler, batch_size: int, count: Count) -> list[_Exchanges] | None:
     """Run `episodes` to their ends. If they left lockstep, this gives what each was answered."""
     waiting = deque(episodes)
-    live = Live()
+    live = Live(count)
     sessions: dict[Sampler, Answer] = {}
     exchanges: dict[Playing, _Exchanges] = {playing: [] for playing in episodes}
     in_lockstep = True
@@ -167,12 +171,15 @@ def _asking_again(exchanges: _Exchanges, elsewhere: Sampler) -> Playing:
                 first.entropies = again.entropies
 
 
+@working("play")
 @interruptible()
 def drive(episodes: Iterable[Playing], sampler: Sampler, batch_size: int) -> None:
     """Run `episodes` to their ends, at most `batch_size` at a time. `sampler` answers the asks that name no model."""
-    exchanges = _run(list(episodes), sampler, batch_size)
+    episodes = list(episodes)
+    with counting(len(episodes), "episodes", at_once=batch_size) as count:
+        exchanges = _run(episodes, sampler, batch_size, count)
     if exchanges is not None and sampler._start_over():
         elsewhere = _AskedElsewhere()
-        with metering() as meter:
-            _run([_asking_again(its_own, elsewhere) for its_own in exchanges], sampler, batch_size)
+        with metering() as meter, counting(len(episodes), "episodes confirmed", at_once=batch_size) as count:
+            _run([_asking_again(its_own, elsewhere) for its_own in exchanges], sampler, batch_size, count)
             meter.costs.clear()  # these tokens have been counted

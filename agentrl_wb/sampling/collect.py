@@ -22,6 +22,7 @@ from ..core.rollouts import Rollouts
 from ..core.sampler import Request, Sampler, Sampling, check_sampler, with_reply_limit
 from ..core.scoring import Reward, check_rewards
 from ..core.util.errors import ContextOverflow, RolloutError, UsageError, check_count, log
+from ..core.util.progress import working
 from ..core.util.seeds import derive_seed
 from ..core.util.waiting import Wait
 from ..core.util.watchdog import Watchdog
@@ -166,6 +167,7 @@ def rollout(
     sampling: Sampling | None = None,
     workers: Workers = 0,
     variants: Sequence[Any] = (None,),
+    progress: bool = True,
 ) -> Rollouts:
     """Play each task `group_size` times. `tasks` is a list, or a count to draw from the train split.
 
@@ -178,10 +180,11 @@ def rollout(
     if not (isinstance(variants, list | tuple) and variants):
         raise UsageError(f"variants must be a list with at least one item; got {variants!r:.80}.")
     group_variants = list(islice(cycle(variants), group_size))
-    with started(env, workers) as pool:
-        plan = [(task, group_variants) for task in drawn_tasks(env, tasks, seed)]
-        played = spec.play(policy, plan, seed, pool)
-    report_failures(played)
-    scored = played.score(*rewards)
+    with working("rollout", shown=progress):
+        with started(env, workers) as pool:
+            plan = [(task, group_variants) for task in drawn_tasks(env, tasks, seed)]
+            played = spec.play(policy, plan, seed, pool)
+        report_failures(played)
+        scored = played.score(*rewards)
     report_unscored(scored)
     return scored

@@ -28,6 +28,7 @@ from ..core.sampler import Request, Sampling
 from ..core.util.errors import ContextOverflow, UnusableReply, UsageError
 from ..core.util.waiting import Wait, Waiting, blocking, calling, closed_after, finished
 from ..core.util.watchdog import Timeout, Watchdog
+from ..core.util.work import count_turn
 from ..core.whole_replies import is_meant_to_be_short, whole
 from .conversation import Conversation, agent_for_episode
 from .steps import checked_step
@@ -141,6 +142,7 @@ class EpisodeRunner:
         self.episode.turns.append(turn)
         yield from self._advance_env("step", action_for(self.step, turn), dice)
         _record_result(self.episode, self.step, dice, self.over)
+        count_turn()
 
     def _closing(self) -> Playing:
         if not self.started:

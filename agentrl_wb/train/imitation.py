@@ -130,7 +130,8 @@ def fit_to_episodes(
         keywords["credit"] = credit
     settings = run_settings(imitate, keywords, dir, if_exists)
     recorder = RunRecorder(Output(dir, if_exists), settings, PartTable({}, {}), learners, ranks)
-    with recorder.recording(epochs * math.ceil(len(groups) / batch_size), progress) as steps:
+    until = epochs * math.ceil(len(groups) / batch_size)
+    with recorder.resumable(until), recorder.recording(until, progress) as steps:
         for step in steps:
             with recorder.step(step) as record:
                 if step > 0:

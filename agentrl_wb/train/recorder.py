@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -26,7 +27,9 @@ from ..core.rollouts import Rollouts
 from ..core.util.errors import UsageError, check_count, log
 from ..core.util.files import PathLike
 from ..core.util.interrupts import interruptible
+from ..core.util.progress import quietly
 from ..core.util.seeds import derive_seed
+from ..core.util.stopping import explaining_interrupts, how_to_resume
 from ..run_folder.differences import differences
 from ..run_folder.reader import RunFolder
 from ..run_folder.retention import Limit
@@ -152,6 +155,10 @@ class Recorder(ABC):
     def recording(self, until: int, progress: bool) -> AbstractContextManager[range]:
         """The block in which steps can be taken. It gives those that are still missing."""
 
+    def resumable(self, until: int) -> AbstractContextManager[None]:
+        """A block after whose interrupt the user is told how to resume, if the steps are saved."""
+        return nullcontext()
+
     @contextmanager
     def step(self, step: int) -> Iterator[StepRecord]:
         """Seed the global generators and `wb.current()` for this block, and commit its record if it succeeds."""
@@ -159,7 +166,7 @@ class Recorder(ABC):
         record = StepRecord(step)
         seed = derive_seed(self.learners.config.seed, "global", step)
         context = within(step=max(step - 1, 0), seed=seed, metrics=record.logged)
-        with interruptible(), seeded(seed), self._context(), context, self._watching():
+        with interruptible(), quietly(), seeded(seed), self._context(), context, self._watching():
             yield record
         record.finish(time.perf_counter() - began)
         self._commit(record)
@@ -244,6 +251,18 @@ class RunRecorder(Recorder):
                 self._load_last_checkpoint()
                 self.settings.note_use()
                 yield range(0)
+
+    def resumable(self, until: int) -> AbstractContextManager[None]:
+        return explaining_interrupts(partial(self._after_interrupt, until))
+
+    def _after_interrupt(self, until: int) -> tuple[str, str]:
+        last_step = self.folder.last_step()
+        if last_step < 1:
+            where = f"Training stopped before the end of step 1 of {until}, in {self.folder.path}."
+        else:
+            where = f"Training stopped after step {last_step} of {until}, which is saved in {self.folder.path}."
+        new_folder = None if self.output.dir else self.folder.path
+        return where, how_to_resume(new_folder, overwrites=self.output.if_exists == "overwrite")
 
     def _commit(self, record: StepRecord) -> None:
         self._writer.commit(record.row(), record.episodes, self._save_checkpoint)

@@ -180,9 +180,10 @@ class Trainer:
         yield from self._steps(until, progress)
 
     def _steps(self, until: int, progress: bool) -> Iterator[dict[str, Any]]:
-        with self._collector.running(until), self._recorder.recording(until, progress) as steps:
+        recorder = self._recorder
+        with recorder.resumable(until), self._collector.running(until), recorder.recording(until, progress) as steps:
             for step in steps:
-                with collecting_rarely(), self._recorder.step(step) as record:
+                with collecting_rarely(), recorder.step(step) as record:
                     if step > 0:
                         self._train_step(step, record)
                     if self._parts.eval_tasks and step % self._config.eval_every == 0:

@@ -9,12 +9,14 @@ __all__ = ['Rows', 'status', 'curves_html', 'Progress', 'show_progress']
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, TypeAlias
 
 from tqdm import tqdm
 
 from ..core.html import render
+from ..core.util.progress import holding_the_screen
+from ..core.util.terminal import in_notebook
 
 Rows: TypeAlias = Sequence[Mapping[str, Any]]
 
@@ -42,11 +44,6 @@ def curves_html(rows: Rows, caption: str) -> str:
     page = '<p>{{ caption }}</p>{% if image %}<img src="{{ image }}" alt="Training curves">{% endif %}'
     return render(page, caption=caption, image=data_url(curves(rows), dpi=90) if rows else "")
 
-
-def _in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return getattr(shell, "kernel", None) is not None
-
 # %% ../../nbs/views/02_progress.ipynb #5978d96f
 class Progress:
     """Follows `rows`, a list that grows by one row at a time from step `start` to step `until`. This base is silent."""
@@ -65,10 +62,13 @@ class Progress:
         """Show the final state."""
 
 
+_BAR = "step {n}/{total} |{bar}| %s{postfix}"
+
+
 class _Bar(Progress):
     def __init__(self, rows: Rows, start: int, until: int) -> None:
         super().__init__(rows, start, until)
-        shape = "step {n}/{total} |{bar}| {elapsed}, {remaining} left{postfix}"
+        shape = _BAR % "{elapsed}, {remaining} left"
         pause = 0.1 if sys.stderr.isatty() else 15.0  # a log file needs few redraws
         self.bar = tqdm(
             total=until, initial=start, bar_format=shape, dynamic_ncols=True, mininterval=pause, smoothing=0
@@ -85,6 +85,8 @@ class _Bar(Progress):
             self.bar.reset()  # the first evaluation is no guide to the time left
 
     def close(self) -> None:
+        clock = "{elapsed}" if self.step >= self.until else "stopped after {elapsed}"
+        self.bar.bar_format = _BAR % clock
         self.bar.close()
 
 
@@ -98,16 +100,19 @@ class _LiveCurves(Progress):
 
     def update(self) -> None:
         if (now := time.monotonic()) >= self.due:
-            self.close()
+            self.handle.update(self._output(), raw=True)
             self.due = now + 20 * (time.monotonic() - now)  # drawing takes at most a twentieth of the time
 
     def close(self) -> None:
-        self.handle.update(self._output(), raw=True)
+        self.handle.update(self._output(has_ended=True), raw=True)
 
-    def _output(self) -> dict[str, str]:
-        spent, made = time.monotonic() - self.began, self.step - self.start
+    def _output(self, has_ended: bool = False) -> dict[str, str]:
+        spent = time.monotonic() - self.began
+        made = self.step - self.start
         clock = tqdm.format_interval(spent)
-        if made and self.step < self.until:
+        if has_ended and self.step < self.until:
+            clock = f"stopped after {clock}"
+        elif made and self.step < self.until:
             clock += f", {tqdm.format_interval(spent / made * (self.until - self.step))} left"
         caption = f"Step {self.step} of {self.until} ({clock}). {status(self.rows)}"
         return {"text/plain": caption, "text/html": curves_html(self.rows, caption)}
@@ -116,8 +121,9 @@ class _LiveCurves(Progress):
 @contextmanager
 def show_progress(rows: Rows, start: int, until: int, visible: bool) -> Iterator[Progress]:
     """The display that suits where this code is running."""
-    progress = (Progress if not visible else _LiveCurves if _in_notebook() else _Bar)(rows, start, until)
-    try:
+    if not visible:
+        yield Progress(rows, start, until)
+        return
+    progress = (_LiveCurves if in_notebook() else _Bar)(rows, start, until)
+    with closing(progress), holding_the_screen(progress):
         yield progress
-    finally:
-        progress.close()

@@ -18,6 +18,7 @@ from .json_files import Row, json_rows
 from .text_files import MAX_LOG_BYTES, check_size, decode, read_bytes, unpacked_limit
 from ..util.errors import FormatError, UsageError, check_name, extra
 from ..util.interrupts import interruptible
+from ..util.library_bars import without_widgets
 
 # %% ../../../nbs/core/readers/04_rows.ipynb #ff0a2d45
 def _with_json_parsed(value: Any, arrow_type: Any) -> Any:
@@ -98,7 +99,8 @@ def chosen_split(source: Any, split: str | None) -> Any:
     """The part called `split` of a Hugging Face data set. Any other source is returned as it is."""
     if isinstance(source, str) and source.startswith("hf://"):
         name_and_config = source.removeprefix("hf://").split(":", 1)
-        source = extra("datasets", "data").load_dataset(*name_and_config)
+        with without_widgets("Data set"):
+            source = extra("datasets", "data").load_dataset(*name_and_config)
     has_splits = isinstance(source, Mapping) and hasattr(source, "column_names")
     if has_splits:
         split = split or "train"

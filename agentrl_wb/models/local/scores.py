@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...core.records import Call
 from ...core.util.errors import UsageError
+from ...core.util.work import counting
 from ..chat.codec import Codec
 from .forward import Places, row_states, tree_states
 from .head import Allowed, Head
@@ -109,9 +110,12 @@ def score_calls(
 def token_logprobs(calls: Sequence[Call], codec: Codec, passes: Iterable[Scores]) -> list[list[float]]:
     """The log-prob of each token of each call, from the `passes` that scored them. Forced tokens get 0."""
     logprobs = [[0.0] * len(call.token_ids) for call in calls]
-    for scores in passes:
-        values = scores.logp.tolist()
-        for index, span in scores.spans.items():
-            for place, row in zip(decisions(calls[index], codec), span, strict=True):
-                logprobs[index][place] = values[row]
+    with counting(len(calls), "calls") as count:
+        for scores in passes:
+            values = scores.logp.tolist()
+            for index, span in scores.spans.items():
+                for place, row in zip(decisions(calls[index], codec), span, strict=True):
+                    logprobs[index][place] = values[row]
+            count.done += len(scores.spans)
+        count.done = len(calls)  # a call whose tokens are all forced needs no pass
     return logprobs

@@ -26,6 +26,7 @@ from ...core.env import Env, clone
 from ...core.own_prompts import OwnPrompt
 from ...core.spending import metering
 from ...core.util.errors import UsageError
+from ...core.util.progress import quietly
 from ...core.util.seeds import derive_seed
 from ...core.util.waiting import close_now, finished
 from ..steps import checked_step
@@ -125,7 +126,7 @@ def serve(connection: Connection, parent_pid: int) -> None:
     """The main function of a worker process: answer messages until the connection closes."""
     threading.Thread(target=_die_with_parent, args=(parent_pid,), daemon=True).start()
     server = WorkerServer()
-    with suppress(EOFError, ConnectionError):
+    with quietly(), suppress(EOFError, ConnectionError):
         while True:
             connection.send_bytes(server.reply(connection.recv_bytes()))
     server.close()
