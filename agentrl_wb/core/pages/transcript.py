@@ -17,7 +17,7 @@ from .messages import ADDED, Bubbles
 from .new_messages import NewMessages
 from .replies import ShownCall, ShownTurn, reply_of, token_spans, words_and_calls
 from .windows import content_of, missing_turns, observed_texts, turn_ranges
-from ..text import Message, Observation
+from ..text import FORCED, Message, Observation
 
 COLOURINGS = ("logprob", "entropy", "advantage", "none")
 _KEY_SHARES = {"logprob": (-1, -0.5, 0), "entropy": (0, 0.5, 1), "advantage": (-1, -0.5, 0, 0.5, 1)}
@@ -177,6 +177,8 @@ class _Transcript:
     def reply(self, index: int, place: int, key: str) -> list[Block]:
         call = self.turns[index].calls[place]
         speaker = "model" if call.name == "act" else f"model: {call.name}"
+        if call.model == FORCED:
+            speaker = FORCED
         tokens = token_spans(call, self.values(index, place), self.marks.colour, self.limit)
         self.has_colours |= bool(tokens)
         message = reply_of(call)
@@ -194,7 +196,9 @@ class _Transcript:
                 blocks.append(sampled)
         if call.finish_reason == "length":
             blocks.append(note("This reply was cut at its limit of tokens."))
-        if not call.trainable:
+        if call.model == FORCED:
+            blocks.append(note("This reply was forced. No model gave it, and it is not trained on."))
+        elif not call.trainable:
             blocks.append(note("This call is not trained on."))
         return blocks
 
