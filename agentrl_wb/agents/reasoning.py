@@ -13,6 +13,7 @@ from .layers import Asking, Layer
 from .prompts import followed_by
 from ..core.protocols import Setup
 from ..core.sampler import Ask
+from ..core.text import FORCED
 from ..core.util.errors import UsageError, check_count, check_range
 
 # %% ../../nbs/agents/05_reasoning.ipynb #b2f5fde9
@@ -57,9 +58,11 @@ class ReasonIfUnsure(Reason):
         direct = yield ask
         if not ask.is_action:
             return direct
+        self.resting -= 1
+        if direct.model == FORCED:
+            return direct
         if not direct.entropies:
             raise UsageError(f"ReasonIfUnsure needs entropies, which {direct.model} does not give. Use a local Policy.")
-        self.resting -= 1
         if self.resting >= 0 or next(filter(None, direct.entropies), 0.0) <= self.threshold:
             return direct
         direct.trainable, self.resting = False, self.cooldown

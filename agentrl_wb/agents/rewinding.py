@@ -19,7 +19,7 @@ from ..core.env import clone
 from ..core.protocols import Setup
 from ..core.records import Step
 from ..core.sampler import Ask, Sampler, Trial
-from ..core.text import text_of
+from ..core.text import FORCED, text_of
 from ..core.util.errors import UsageError
 from ..core.util.waiting import close_now, closed_after, finished
 
@@ -56,6 +56,8 @@ class Rewind(Layer):
 
     def ask(self, ask: Ask) -> Asking:
         first = yield ask
+        if first.model == FORCED:
+            return first
         is_frozen_seat = ask.role is not None and ask.model is not None
         if not ask.is_action or is_frozen_seat or current().evaluating or self.variant == NO_CRITIC:
             note_activity(layer_label(self), False, _NO_OBJECTION)
