@@ -7,20 +7,31 @@ __all__ = ['Rows', 'curves', 'curve_charts']
 
 # %% ../../nbs/views/01_curves.ipynb #2dbc67d1
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, TypeAlias
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle, product
+from typing import Any, NamedTuple, TypeAlias
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.transforms import offset_copy
 
 from ..core.pages.blocks import Chart
 from ..core.util.terminal import printable
 from .style import COLOURS, GREY, chart, new_figure, plain_axes, plain_text
 
+_SHORTFALLS = {
+    "left_out": "episodes left out",
+    "eval/left_out": "held-out episodes left out",
+    "truncated": "episodes at their limit",
+    "cut_replies": "replies cut",
+    "eval/cut_replies": "held-out replies cut",
+    "skipped": "update skipped",
+}
 _PANELS = {
     "Success": ("success", "eval/success"),
-    "Mean return": ("reward/", "hidden_reward"),
+    "Mean return": ("reward/", "hidden_reward", "eval/reward"),
+    "Left out or cut": tuple(_SHORTFALLS),
     "Imitation loss": ("loss/likelihood",),
     "Entropy (nats a decision)": ("entropy",),
     "Groups with signal": ("signal",),
@@ -30,15 +41,39 @@ _PANELS = {
     "Sampler-trainer gap (nats)": ("logprob_gap",),
 }
 _DASHES = ("-", "--", "-.", ":")
-_LABELS = {"success": "training, sampled", "eval/success": "held out, greedy"}
+_LABELS = _SHORTFALLS | {
+    "success": "training, sampled",
+    "eval/success": "held out, greedy",
+    "eval/reward": "held out, greedy",
+    "hidden_reward": "hidden reward",
+}
+_SHARES = ("success", "eval/success", "signal", "credit/unmatched", *_SHORTFALLS)
 
 # %% ../../nbs/views/01_curves.ipynb #7e423c97
 Rows: TypeAlias = Sequence[Mapping[str, Any]]
 
 
+def _with_shares(rows: Rows) -> Rows:
+    """`rows`, with the shares of their episodes that were left out."""
+    extended = []
+    for row in rows:
+        played = row.get("episodes")
+        held_out = (row.get("eval/n") or 0) + (row.get("eval/excluded") or 0)
+        shares = {
+            "left_out": (row.get("excluded") or 0) / played if played else None,
+            "eval/left_out": (row.get("eval/excluded") or 0) / held_out if held_out else None,
+        }
+        extended.append({**row, **shares})
+    return extended
+
+
+def _is_shown(metric: str, value: Any) -> bool:
+    return value is not None and (metric not in _SHORTFALLS or value > 0)
+
+
 def _panels(rows: Iterable[Mapping[str, Any]]) -> dict[str, list[str]]:
     """The metrics of each panel that has any."""
-    present = list(dict.fromkeys(name for row in rows for name, value in row.items() if value is not None))
+    present = list(dict.fromkeys(name for row in rows for name, value in row.items() if _is_shown(name, value)))
     panels = {
         title: [name for key in keys for name in present if name == key or (key[-1] == "/" and name.startswith(key))]
         for title, keys in _PANELS.items()
@@ -50,73 +85,109 @@ def _label(metric: str) -> str:
     return printable(_LABELS.get(metric, metric.removeprefix("reward/")))
 
 
-def _draw_line(axes: Any, rows: Rows, metric: str, label: str, place: int, dashes: str = "-") -> None:
-    kept = [row for row in rows if row.get(metric) is not None]
-    if not kept:
-        return
+def _is_named_by_title(metrics: Sequence[str]) -> bool:
+    """Whether a panel's title says all that there is to say of its lines."""
+    return len(metrics) == 1 and metrics[0] not in _LABELS
+
+# %% ../../nbs/views/01_curves.ipynb #761763fb
+class _Line(NamedTuple):
+    rows: Rows
+    metric: str
+    label: str
+    colour: str
+    dashes: str
+
+
+def _lines_of_one_run(rows: Rows, metrics: Sequence[str]) -> list[_Line]:
+    looks = cycle(product(_DASHES, COLOURS))
+    lines = []
+    for metric, (dashes, colour) in zip(metrics, looks, strict=False):
+        label = "" if _is_named_by_title(metrics) else _label(metric)
+        lines.append(_Line(rows, metric, label + (", 95% CI" if metric == "eval/success" else ""), colour, dashes))
+    return lines
+
+
+def _draw_line(axes: Any, line: _Line) -> None:
+    kept = [row for row in line.rows if row.get(line.metric) is not None]
     steps = [row["step"] for row in kept]
-    colour = COLOURS[place % len(COLOURS)]
-    marker = "o" if metric.startswith("eval/") or len(kept) == 1 else ""
-    label = f" {label}"  # matplotlib hides a label that starts with "_"
-    axes.plot(steps, [row[metric] for row in kept], dashes, color=colour, marker=marker, markersize=4, label=label)
-    if metric == "eval/success":
-        axes.vlines(steps, [row["eval/low"] for row in kept], [row["eval/high"] for row in kept], color=colour)
+    values = [row[line.metric] for row in kept]
+    marker = "o" if line.metric.startswith("eval/") or len(kept) == 1 else ""
+    label = f" {line.label}"  # matplotlib hides a label that starts with "_"
+    axes.plot(steps, values, line.dashes, color=line.colour, marker=marker, markersize=3.5, label=label)
+    if line.metric == "eval/success":
+        lows = [row["eval/low"] for row in kept]
+        highs = [row["eval/high"] for row in kept]
+        axes.vlines(steps, lows, highs, color=line.colour, linewidth=1, alpha=0.6)
 
 
-def _finish(axes: Any, title: str, metrics: Sequence[str], legend: bool) -> None:
+def _draw_panel(axes: Any, title: str, lines: Sequence[_Line]) -> None:
+    for line in lines:
+        _draw_line(axes, line)
     axes.set(title=title, xlabel="step")
-    if metrics[0].endswith(("success", "signal", "unmatched")):
+    if lines[0].metric in _SHARES:
         axes.set_ylim(-0.03, 1.03)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    if legend:
-        axes.legend(frameon=False, fontsize=8)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     plain_axes(axes)
-
-
-def _draw_run(axes: Any, title: str, metrics: Sequence[str], rows: Rows) -> None:
-    for place, metric in enumerate(metrics):
-        _draw_line(axes, rows, metric, _label(metric), place)
-    _finish(axes, title, metrics, legend=len(metrics) > 1)
 
 
 @plain_text
 def curves(rows: Rows, across: int = 3) -> Figure:
     """One panel for each kind of metric in `rows`."""
+    rows = _with_shares(rows)
     panels = _panels(rows)
-    lines = max(1, math.ceil(len(panels) / across))
-    figure = new_figure(10, 7.8 / across * lines)
+    down = max(1, math.ceil(len(panels) / across))
+    figure = new_figure(10, 7.8 / across * down)
     for place, (title, metrics) in enumerate(panels.items(), 1):
-        _draw_run(figure.add_subplot(lines, across, place), title, metrics, rows)
+        axes = figure.add_subplot(down, across, place)
+        _draw_panel(axes, title, _lines_of_one_run(rows, metrics))
+        if not _is_named_by_title(metrics):
+            axes.legend(frameon=False, fontsize=8)
     return figure
 
 # %% ../../nbs/views/01_curves.ipynb #dfb277c7
-def _draw_runs(axes: Any, title: str, metric: str, runs: Mapping[str, Rows]) -> None:
-    for place, (name, rows) in enumerate(runs.items()):
-        _draw_line(axes, rows, metric, printable(name), place, _DASHES[place % len(_DASHES)])
-    _finish(axes, title, [metric], legend=True)
+_CHART = (2.2, 1.8)  # inches, so that three fit across a page
+_TEXT_LINE = 0.15
+_LETTERS = 26  # in a line of a title or a legend
 
 
-def _chart(title: str, draw: Callable[[Any], None], step: int | None) -> Chart:
-    def with_step(axes: Any) -> None:
-        draw(axes)
+def _chart(title: str, lines: Sequence[_Line], step: int | None) -> Chart:
+    """The legend stands under the axes, since a small chart has no free corner."""
+    heading = textwrap.fill(title, _LETTERS + 4, max_lines=3)
+    lines = [line._replace(label="\n ".join(textwrap.wrap(line.label, _LETTERS, max_lines=3))) for line in lines]
+    legend_lines = sum(len(line.label.splitlines()) for line in lines)
+
+    def draw(axes: Any) -> None:
+        _draw_panel(axes, heading, lines)
         axes.title.set_fontsize("medium")
+        if legend_lines:
+            look = {"frameon": False, "fontsize": 7.5, "borderpad": 0, "labelspacing": 0.3, "handletextpad": 0.2}
+            under_label = offset_copy(axes.transAxes, axes.figure, x=-20, y=-30, units="points")
+            axes.legend(loc="upper left", bbox_to_anchor=(0, 0), bbox_transform=under_label, **look)
         if step is not None:
-            axes.axvline(step, color=GREY, linewidth=0.8)
+            axes.axvline(step, color=GREY, linewidth=0.8, zorder=1)
 
-    return chart(with_step, 2.2, 1.9, f"{title}, by step")
+    width, height = _CHART
+    return chart(draw, width, height + _TEXT_LINE * (legend_lines + heading.count("\n")), f"{title}, by step")
+
+
+def _lines_of_runs(runs: Mapping[str, Rows], metric: str) -> list[_Line]:
+    """A run keeps its look in every chart, even where another lacks the metric."""
+    looks = zip(runs.items(), cycle(COLOURS), cycle(_DASHES))
+    lines = [_Line(rows, metric, printable(name), colour, dashes) for (name, rows), colour, dashes in looks]
+    return [line for line in lines if any(row.get(metric) is not None for row in line.rows)]
 
 
 def curve_charts(runs: Mapping[str, Rows], step: int | None = None) -> list[Chart]:
     """The curves of `runs`, by name, with a line at `step`."""
+    runs = {name: _with_shares(rows) for name, rows in runs.items()}
     panels = _panels(row for rows in runs.values() for row in rows)
+    if len(runs) == 1:
+        (rows,) = runs.values()
+        return [_chart(title, _lines_of_one_run(rows, metrics), step) for title, metrics in panels.items()]
     charts = []
     for title, metrics in panels.items():
-        if len(runs) == 1:
-            (rows,) = runs.values()
-            charts.append(_chart(title, partial(_draw_run, title=title, metrics=metrics, rows=rows), step))
-            continue
         for metric in metrics:
-            name = f"{title}: {_label(metric)}" if len(metrics) > 1 else title
-            charts.append(_chart(name, partial(_draw_runs, title=name, metric=metric, runs=runs), step))
+            name = title if _is_named_by_title(metrics) else f"{title}: {_label(metric)}"
+            charts.append(_chart(name, _lines_of_runs(runs, metric), step))
     return charts

@@ -16,11 +16,12 @@ from typing import Any, ParamSpec
 from matplotlib import rc_context
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter, LogFormatterMathtext
 
 from ..core.pages.blocks import Chart
 from ..core.pages.colours import largest, signed, tint  # noqa: F401
 from ..core.util.terminal import printable
-from .fonts import choose_fonts, pdf_font_type, quiet_fonts
+from .fonts import pdf_font_type, prepare_fonts, quiet_fonts
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 SIGNED = LinearSegmentedColormap.from_list("signed", ["#e28f4d", "#ffffff", "#4d9cc9"])
@@ -62,15 +63,25 @@ def plain_text(draw: Callable[_P, Figure]) -> Callable[_P, Figure]:
     return wrapper
 
 
+def _plain_logarithms(figure: Figure) -> None:
+    """matplotlib writes the ticks of a logarithmic axis as formulas, which would show as their source."""
+    for axis in [axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)]:
+        if isinstance(axis.get_major_formatter(), LogFormatterMathtext):
+            axis.set_major_formatter("{x:g}")
+        if isinstance(axis.get_minor_formatter(), LogFormatterMathtext):
+            axis.set_minor_formatter(LogFormatter())
+
+
 class PlainFigure(Figure):
     def draw(self, renderer: Any) -> None:
         with rc_context(_PLAIN), quiet_fonts():
-            choose_fonts(self)
+            prepare_fonts(self)
+            _plain_logarithms(self)
             super().draw(renderer)
 
     def savefig(self, *args: Any, **kwargs: Any) -> None:
         with rc_context(_PLAIN), quiet_fonts():
-            choose_fonts(self)
+            prepare_fonts(self)
             with rc_context({"pdf.fonttype": pdf_font_type(self)}):
                 super().savefig(*args, **kwargs)
 

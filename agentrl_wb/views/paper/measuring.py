@@ -10,6 +10,7 @@ import re
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from matplotlib import rcParams
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
@@ -18,28 +19,30 @@ from ..fonts import with_fallbacks
 
 IDEOGRAPHS = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff"  # with kana and their punctuation
 _WORD = re.compile(f"[ {IDEOGRAPHS}]|[^ {IDEOGRAPHS}]{{1,40}}")
+# The last two choose an emoji's style, and shift the text after them in a PDF.
+_REPLACED = str.maketrans({"\t": "    ", "\u2028": "\n", "\u2029": "\n", "\ufe0e": "", "\ufe0f": ""})
 _NOT_IN_XML = re.compile("[\ufffe\uffff]")
 
 # %% ../../../nbs/views/paper/00_measuring.ipynb #cf1ce1bb
 class Font(NamedTuple):
-    family: str
+    families: tuple[str, ...]
     size: float
     weight: Literal["normal", "bold"] = "normal"
     style: Literal["normal", "italic"] = "normal"
 
     def properties(self) -> FontProperties:
-        return FontProperties(family=[self.family], size=self.size, weight=self.weight, style=self.style)
+        return FontProperties(family=list(self.families), size=self.size, weight=self.weight, style=self.style)
 
 
 def usual_font(size: float, monospace: bool = False) -> Font:
-    """The font that matplotlib's settings name."""
-    return Font(FontProperties(family=["monospace"] if monospace else None).get_name(), size)
+    """The fonts that matplotlib's `font.family` names, or its monospaced font before them."""
+    families = ["monospace", *rcParams["font.family"]] if monospace else rcParams["font.family"]
+    return Font(tuple(FontProperties(family=[family]).get_name() for family in families), size)
 
 
 def drawable(text: str) -> str:
     """`text` with spaces for its tabs, and escapes for what no file can hold."""
-    lines = printable(text).replace("\u2028", "\n").replace("\u2029", "\n")
-    return _NOT_IN_XML.sub(escape_match, lines).replace("\t", "    ")
+    return _NOT_IN_XML.sub(escape_match, printable(text)).translate(_REPLACED)
 
 # %% ../../../nbs/views/paper/00_measuring.ipynb #329f5c2e
 @lru_cache(maxsize=100_000)

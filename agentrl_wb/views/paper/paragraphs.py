@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ...core.pages.blocks import Span, Style, Text
 from ..fonts import lacking
 from .boxes import INK, MUTED, Box, Shape, Writing
-from .direction import is_right_to_left, left_to_right, levels
+from .direction import is_right_to_left, left_to_right, levels, mirrored
 from .measuring import IDEOGRAPHS, Font, drawable, text_width, usual_font
 
 SIZES = {"heading": 9.0, "normal": 7.5, "small": 7.0}
@@ -23,7 +23,6 @@ LEADING = 1.35  # from one line to the next, in ems
 _BASELINE = 1.0  # under the top of a line, in ems
 _CHIPS = ("chip", "chosen chip")
 _STROKES = {"struck": -0.3, "underlined": 0.15}  # under the baseline, in ems
-_RIGHT_TO_LEFT_MARK = "\u200f"
 _JOINER = "\u200d"
 
 # %% ../../../nbs/views/paper/03_paragraphs.ipynb #edc7feb3
@@ -130,8 +129,8 @@ def _run_box(run: str, looks: list[_Look], backwards: bool, size: float) -> Box:
     words = run.strip(" ")
     if words:
         unseen = run[len(run.rstrip(" ")) :] if backwards else run[: len(run) - len(run.lstrip(" "))]
-        if backwards and not (words[0].isalpha() and words[-1].isalpha()):  # so that punctuation runs backwards too
-            words = _RIGHT_TO_LEFT_MARK + words + _RIGHT_TO_LEFT_MARK
+        if backwards and not is_right_to_left(words):  # with no letter, matplotlib cannot tell the direction
+            words = mirrored(words)
         box.put(text_width(unseen, font), size * _BASELINE, Writing(words, font, looks[0].colour))
     return box
 
