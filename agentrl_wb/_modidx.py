@@ -9812,8 +9812,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'agentrl_wb/views/paper/grids.py'),
                                               'agentrl_wb.views.paper.grids._labels': ( 'views/paper/grids.html#_labels',
                                                                                         'agentrl_wb/views/paper/grids.py'),
-                                              'agentrl_wb.views.paper.grids._over_white': ( 'views/paper/grids.html#_over_white',
-                                                                                            'agentrl_wb/views/paper/grids.py'),
                                               'agentrl_wb.views.paper.grids._put_names': ( 'views/paper/grids.html#_put_names',
                                                                                            'agentrl_wb/views/paper/grids.py'),
                                               'agentrl_wb.views.paper.grids._width': ( 'views/paper/grids.html#_width',

@@ -163,5 +163,6 @@ def font_files(figure: Figure) -> dict[str, set[str]]:
 
 
 def pdf_font_type(figure: Figure) -> int:
-    is_truetype = all(get_font(path).get_sfnt_table("maxp")["version"] >= (1, 0) for path in font_files(figure))
+    tables = [get_font(path).get_sfnt_table("maxp") for path in font_files(figure)]
+    is_truetype = all(table and table["version"] >= (1, 0) for table in tables)  # PostScript outlines have 0.5
     return 42 if is_truetype else 3

@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.colors import LinearSegmentedColormap, to_rgba_array
 
 from ...core.pages.blocks import Cell, Grid, Span, Text
 from ...core.pages.colours import BLUE, NEUTRAL, ORANGE, STRONGEST, ZERO
@@ -27,13 +27,8 @@ _PAD = 2.5  # around the text of a cell or a label
 _WIDEST_CELL = 150.0
 _WIDEST_NAME = 200.0
 _NARROW_HEAD = 60.0  # a column's name wraps here, unless its cells are wider
-
-
-def _over_white(colour: str) -> np.ndarray:
-    return 1 - STRONGEST * (1 - np.array(list(bytes.fromhex(colour[1:]))) / 255)
-
-
-_TINTS = LinearSegmentedColormap.from_list("tints", [_over_white(ORANGE), (1, 1, 1), _over_white(BLUE)], N=255)
+_ENDS = 1 - STRONGEST * (1 - to_rgba_array([ORANGE, "white", BLUE]))  # the tints, as they look on white
+_TINTS = LinearSegmentedColormap.from_list("tints", _ENDS, N=255)
 
 # %% ../../../nbs/views/paper/04_grids.ipynb #de021e39
 def _width(label: str, font: Font) -> float:

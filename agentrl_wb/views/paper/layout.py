@@ -95,10 +95,11 @@ class _Layout:
     def bubble(self, bubble: Bubble, width: float) -> Box:
         words = self.text(bubble.text, width - _SPEAKER - 3 * _PAD, tight=True)
         words.faded = bubble.kind == "unseen"
-        size = {"width": words.width + 2 * _PAD, "height": max(words.height, SIZES["normal"]) + _PAD}
+        height = max(words.height, SIZES["normal"]) + _PAD
+        frame = _BUBBLES[bubble.kind]._replace(width=words.width + 2 * _PAD, height=height, radius=3)
         box = Box()
         box.put(0, _PAD / 2 + 0.5, text_box(note(bubble.speaker), _SPEAKER, right=True))
-        box.put(_SPEAKER + _PAD, 0, _BUBBLES[bubble.kind]._replace(radius=3, **size))
+        box.put(_SPEAKER + _PAD, 0, frame)
         box.put(_SPEAKER + 2 * _PAD, _PAD / 2, words)
         return box
 

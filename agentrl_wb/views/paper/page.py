@@ -31,7 +31,7 @@ from ..style import PlainFigure, inked, plain_text
 _WIDTH = 7 * POINTS
 _MARGIN = 3.0
 _FADED = 0.6
-_CHARTS = {"font.size": 8, "axes.titlesize": "medium", "axes.linewidth": 0.6, "axes.facecolor": "none"}
+_CHARTS: dict[Any, Any] = {"font.size": 8, "axes.titlesize": "medium", "axes.linewidth": 0.6, "axes.facecolor": "none"}
 
 # %% ../../../nbs/views/paper/07_page.ipynb #3ff98960
 def _colour(name: str, faded: bool) -> tuple[float, float, float, float]:
@@ -70,8 +70,8 @@ def _fit(figure: Figure, chart: Sequence[Any], room: Bbox) -> None:
         frame = Bbox.union([axes.get_position(original=True) for axes in chart])
         needed = _extent((axes.get_tightbbox(renderer, for_layout_only=True) for axes in chart), figure)
         needed = Bbox.union([needed, frame])
-        low = room.min + frame.min - needed.min
-        high = np.maximum(room.max + frame.max - needed.max, low + room.size / 5)
+        low = np.add(room.min, frame.min) - needed.min
+        high = np.maximum(np.add(room.max, frame.max) - needed.max, low + np.divide(room.size, 5))
         shrink = BboxTransform(frame, Bbox([low, high]))
         places = [axes.get_position(original=True).transformed(shrink) for axes in chart]
         for axes, place in zip(chart, places, strict=True):
@@ -100,7 +100,8 @@ def page_figure(blocks: Sequence[Block], toggled: Collection[str] = ()) -> Figur
     page = page_box(blocks, toggled, _WIDTH - 2 * _MARGIN)
     width = page.width + 2 * _MARGIN
     height = page.height + 2 * _MARGIN
-    figure = PlainFigure(figsize=(width / POINTS, height / POINTS), facecolor="white", layout="none")
+    figure = PlainFigure(figsize=(width / POINTS, height / POINTS), facecolor="white")
+    figure.set_layout_engine("none")
     shares = Affine2D().scale(1 / width, -1 / height).translate(0, 1)
     points = shares + figure.transFigure
     marks = list(page.marks(_MARGIN, _MARGIN))

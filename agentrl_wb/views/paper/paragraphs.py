@@ -166,8 +166,8 @@ def text_box(text: Text, width: float, *, tight: bool = False, right: bool = Fal
         start += len(words) + 1
         its_levels = levels(words)
         ends_right = right or is_right_to_left(words)
-        for line in paragraph.lines(width):
-            lines.append((_line_box(paragraph, line, its_levels, SIZES[text.size]), ends_right))
+        for places in paragraph.lines(width):
+            lines.append((_line_box(paragraph, places, its_levels, SIZES[text.size]), ends_right))
     edge = max((line.width for line, _ in lines), default=0) if tight else width
     box = Box()
     for line, ends_right in lines:
