@@ -43,8 +43,8 @@ _PANELS = {
 _DASHES = ("-", "--", "-.", ":")
 _LABELS = _SHORTFALLS | {
     "success": "training, sampled",
-    "eval/success": "held out, greedy",
-    "eval/reward": "held out, greedy",
+    "eval/success": "held out, 95% CI",
+    "eval/reward": "held out",
     "hidden_reward": "hidden reward",
 }
 _SHARES = ("success", "eval/success", "signal", "credit/unmatched", *_SHORTFALLS)
@@ -103,7 +103,7 @@ def _lines_of_one_run(rows: Rows, metrics: Sequence[str]) -> list[_Line]:
     lines = []
     for metric, (dashes, colour) in zip(metrics, looks, strict=False):
         label = "" if _is_named_by_title(metrics) else _label(metric)
-        lines.append(_Line(rows, metric, label + (", 95% CI" if metric == "eval/success" else ""), colour, dashes))
+        lines.append(_Line(rows, metric, label, colour, dashes))
     return lines
 
 
@@ -123,6 +123,8 @@ def _draw_line(axes: Any, line: _Line) -> None:
 def _draw_panel(axes: Any, title: str, lines: Sequence[_Line]) -> None:
     for line in lines:
         _draw_line(axes, line)
+    all_steps = [(row["step"], 0) for line in lines for row in line.rows]
+    axes.update_datalim(all_steps, updatey=False)  # so that a rare metric has the same steps as the others
     axes.set(title=title, xlabel="step")
     if lines[0].metric in _SHARES:
         axes.set_ylim(-0.03, 1.03)

@@ -14,8 +14,6 @@ from ..core.pages.colours import tint
 from ..core.util.errors import UsageError
 from .view import View
 
-_MOST_CELLS = 10_000
-
 # %% ../../nbs/views/14_shares.ipynb #05d8fd75
 def _percent(share: float) -> str:
     """Only an exact 0 reads as 0%, and only an exact 1 as 100%."""
@@ -40,8 +38,6 @@ class Shares(View):
     def __init__(self, table: Any) -> None:
         if not hasattr(table, "columns") or table.empty or table.select_dtypes("number").shape != table.shape:
             raise UsageError(f"heat_map takes a DataFrame of numbers, such as pass_at gives; got {table!r:.80}.")
-        if table.size > _MOST_CELLS:
-            raise UsageError(f"heat_map draws up to {_MOST_CELLS:,} cells; got {table.size:,}. Pass part of the table.")
         self._table = table
         self._values = table.to_numpy(float, na_value=math.nan)
         super().__init__()

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from ..core.util.terminal import printable
+from .paper.measuring import text_width, usual_font
 from .style import new_figure, plain_text
 
 # %% ../../nbs/views/16_verdict_grid.ipynb #0f80efb5
@@ -64,7 +65,8 @@ def verdict_grid(table: pd.DataFrame, baseline: str) -> Figure:
     """The picture of a proof's `table`, whose gains are over the arm called `baseline`."""
     arms = list(dict.fromkeys(table["arm"]))
     probes = list(dict.fromkeys(table["probe"]))
-    names_width = 0.08 * min(max(map(len, arms)), 22)
+    name_lines = [line for arm in arms for line in _label(arm, 22).split("\n")]
+    names_width = max(text_width(line, usual_font(9)) for line in name_lines) / 72
     figure = new_figure(max(0.98 * len(probes) + names_width + 0.3, 3.6), 0.72 * len(arms) + 0.9)
     axes = figure.add_subplot(xlim=(-0.5, len(probes) - 0.5), ylim=(len(arms) - 0.5, -0.5))
     for row in table.itertuples():

@@ -235,6 +235,7 @@ def test_curves_show_what_their_means_leave_out():
     assert [axes.get_title() for axes in curves([clean]).axes] == ["Success"]
     rows = [clean, clean | held_out | {"step": 2, "excluded": 4, "cut_replies": 0.1}]
     _, returns, left_out = curves(rows).axes
+    assert returns.get_xlim() == left_out.get_xlim()
     assert returns.lines[0].get_xydata().tolist() == [[2, 2.0]]
     assert {line.get_label().strip(): list(line.get_ydata()) for line in left_out.lines} == {
         "episodes left out": [0, 0.5],
@@ -258,5 +259,3 @@ def test_a_heat_map_has_its_names_and_a_key():
     assert [label.get_text() for label in view.figure().axes[0].texts] == ["0.1%", ">99%", "", "100%"]
     for page in (view.html(), " ".join(svg_lines(view.figure()))):
         assert all(words in page for words in ("rows: trained on", "Key:", "75%", "A grey cell has no value."))
-    with pytest.raises(wb.UsageError, match="10,000 cells"):
-        wb.views.heat_map(pd.DataFrame(np.zeros((101, 100))))

@@ -26,12 +26,18 @@ from .files import figure_bytes as figure_bytes
 from .layout import POINTS, page_box
 from .measuring import usual_font
 from .paragraphs import wrapped
-from ..style import PlainFigure, inked, plain_text
+from ..style import GREY, PlainFigure, inked, plain_text
 
 _WIDTH = 7 * POINTS
 _MARGIN = 3.0
 _FADED = 0.6
-_CHARTS: dict[Any, Any] = {"font.size": 8, "axes.titlesize": "medium", "axes.linewidth": 0.6, "axes.facecolor": "none"}
+_CHARTS: dict[Any, Any] = {
+    "font.size": 8,
+    "axes.titlesize": "medium",
+    "axes.linewidth": 0.6,
+    "axes.facecolor": "none",
+    "grid.color": GREY,
+}
 
 # %% ../../../nbs/views/paper/07_page.ipynb #3ff98960
 def _colour(name: str, faded: bool) -> tuple[float, float, float, float]:
