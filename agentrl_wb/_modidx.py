@@ -9641,6 +9641,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                  'agentrl_wb.views.counterfactual.what_if': ( 'views/counterfactual.html#what_if',
                                                                                               'agentrl_wb/views/counterfactual.py')},
             'agentrl_wb.views.curves': { 'agentrl_wb.views.curves._Line': ('views/curves.html#_line', 'agentrl_wb/views/curves.py'),
+                                         'agentrl_wb.views.curves._Line.legend': ( 'views/curves.html#_line.legend',
+                                                                                   'agentrl_wb/views/curves.py'),
                                          'agentrl_wb.views.curves._chart': ('views/curves.html#_chart', 'agentrl_wb/views/curves.py'),
                                          'agentrl_wb.views.curves._draw_line': ( 'views/curves.html#_draw_line',
                                                                                  'agentrl_wb/views/curves.py'),

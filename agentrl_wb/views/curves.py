@@ -40,11 +40,12 @@ _PANELS = {
     "Gradient norm": ("grad_norm",),
     "Sampler-trainer gap (nats)": ("logprob_gap",),
 }
+_LETTERS = 26  # in a line of a legend
 _DASHES = ("-", "--", "-.", ":")
 _LABELS = _SHORTFALLS | {
     "success": "training, sampled",
-    "eval/success": "held out, 95% CI",
-    "eval/reward": "held out",
+    "eval/success": "held out, greedy",
+    "eval/reward": "held out, greedy",
     "hidden_reward": "hidden reward",
 }
 _SHARES = ("success", "eval/success", "signal", "credit/unmatched", *_SHORTFALLS)
@@ -97,6 +98,11 @@ class _Line(NamedTuple):
     colour: str
     dashes: str
 
+    def legend(self) -> list[str]:
+        """The lines of text that stand for it in a legend."""
+        words = f"{self.label}, 95% CI" if self.metric == "eval/success" else self.label
+        return textwrap.wrap(words, _LETTERS, max_lines=3)
+
 
 def _lines_of_one_run(rows: Rows, metrics: Sequence[str]) -> list[_Line]:
     looks = cycle(product(_DASHES, COLOURS))
@@ -112,7 +118,7 @@ def _draw_line(axes: Any, line: _Line) -> None:
     steps = [row["step"] for row in kept]
     values = [row[line.metric] for row in kept]
     marker = "o" if line.metric.startswith("eval/") or len(kept) == 1 else ""
-    label = f" {line.label}"  # matplotlib hides a label that starts with "_"
+    label = " " + "\n ".join(line.legend())  # matplotlib hides a label that starts with "_"
     axes.plot(steps, values, line.dashes, color=line.colour, marker=marker, markersize=3.5, label=label)
     if line.metric == "eval/success":
         lows = [row["eval/low"] for row in kept]
@@ -150,14 +156,12 @@ def curves(rows: Rows, across: int = 3) -> Figure:
 # %% ../../nbs/views/01_curves.ipynb #dfb277c7
 _CHART = (2.2, 1.8)  # inches, so that three fit across a page
 _TEXT_LINE = 0.15
-_LETTERS = 26  # in a line of a title or a legend
 
 
 def _chart(title: str, lines: Sequence[_Line], step: int | None) -> Chart:
     """The legend stands under the axes, since a small chart has no free corner."""
     heading = textwrap.fill(title, _LETTERS + 4, max_lines=3)
-    lines = [line._replace(label="\n ".join(textwrap.wrap(line.label, _LETTERS, max_lines=3))) for line in lines]
-    legend_lines = sum(len(line.label.splitlines()) for line in lines)
+    legend_lines = sum(len(line.legend()) for line in lines)
 
     def draw(axes: Any) -> None:
         _draw_panel(axes, heading, lines)
