@@ -102,10 +102,14 @@ class Database:
                         self.raw(undo)
                 raise
 
+    def version(self) -> tuple[int, ...]:
+        """A value that changes whenever any process writes."""
+        written_elsewhere = self.one("PRAGMA data_version")
+        return written_elsewhere, self._connection.total_changes, self.rollbacks
+
     def memo(self) -> dict[Any, Any]:
         """A dict for the results of reading. It is emptied once any process has written, or once it is large."""
-        written_elsewhere = self.one("PRAGMA data_version")
-        version = (written_elsewhere, self._connection.total_changes, self.rollbacks)
+        version = self.version()
         if version != self._memo_version or len(self._memo) > _MEMO_SIZE:
             self._memo = {}
             self._memo_version = version

@@ -109,6 +109,19 @@ class Readable(Store):
         fits = isinstance(id, Integral) and not isinstance(id, bool) and 0 < id < 2**63
         return next(iter(_select(self._db, "id = ?", int(id))), None) if fits else None
 
+    def _version(self) -> object:
+        """A value that changes whenever what the store holds does."""
+        return self._db, self._db.version()
+
+    def _tasks_by_seed(self, step: int | None) -> dict[int, set[str]]:
+        """The seeds of the episodes that left a trace, at `step` or at any. Only those of uses come with tasks."""
+        where = "WHERE ?1 IS NULL OR step = ?1"
+        lists = self._db.run(f"SELECT DISTINCT episodes FROM @history {where}", step)
+        tasks: dict[int, set[str]] = {seed: set() for (seeds,) in lists for seed in json.loads(seeds)}
+        for seed, task in self._db.run(f"SELECT DISTINCT episode, task FROM @uses {where}", step):
+            tasks.setdefault(seed, set()).add(task)
+        return tasks
+
     def __getitem__(self, id: int) -> Entry:
         if (entry := self.get(id)) is None:
             raise UsageError(f"The store {self.path or 'in memory'} has no entry {id!r:.80}.")

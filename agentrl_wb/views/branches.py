@@ -6,167 +6,175 @@
 __all__ = ['Branches', 'tree']
 
 # %% ../../nbs/views/08_branches.ipynb #d2929a6e
-import math
-from collections import Counter
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-from itertools import pairwise
-from statistics import fmean
-from typing import Any
-
-import numpy as np
-from matplotlib.figure import Figure
+from dataclasses import dataclass
+from functools import lru_cache, partial
 
 from ..analysis.truth import TrueCredit
-from ..core.html import render
+from agentrl_wb.core.pages.blocks import (
+    Block,
+    Button,
+    Chart,
+    Fold,
+    Section,
+    Span,
+    Text,
+    Toolbar,
+    counted,
+    heading,
+    note,
+)
+from ..core.pages.colours import NEUTRAL
+from ..core.pages.controls import Index, Menu
+from ..core.pages.windows import turn_ranges
 from ..core.records import Group
 from ..core.rollouts import Rollouts
-from ..credit.states import Key, check_key, state_keys
-from .heatmap import check_truth, verdict
-from .style import GREY, data_url, new_figure, plain_text, shortened
-from .view import Control, View, as_rollouts, pages
+from ..credit.states import Key, check_key
+from .belonging import check_truth
+from .branch_chart import Drawing, Scale, branch_chart, graph_drawing, tree_drawing, verdict
+from .branch_graph import Graph, Visit, branches, graph_of
+from .branch_tables import Tables
+from .view import View, as_rollouts, pages
+from .viewer import WITHOUT_CREDIT, Viewer, ending
 
 # %% ../../nbs/views/08_branches.ipynb #729ee12f
-@dataclass
-class _Graph:
-    values: dict[Hashable, list[float]] = field(default_factory=dict)
-    edges: Counter[tuple[Hashable, Hashable]] = field(default_factory=Counter)
-    actions: dict[tuple[Hashable, Hashable], str] = field(default_factory=dict)
-    ends: dict[Hashable, list[str]] = field(default_factory=dict)
-
-    def roots(self) -> list[Hashable]:
-        targets = {target for _, target in self.edges}
-        return [node for index, node in enumerate(self.values) if not index or node not in targets]
-
-    def tree_places(self) -> dict[Hashable, tuple[float, float]]:
-        """Leaves on lines of their own, best first, and each parent level with the middle of its children."""
-        places: dict[Hashable, tuple[float, float]] = {}
-        lines = iter(range(len(self.values)))
-
-        def place(node: Hashable, depth: int) -> float:
-            children = sorted((b for a, b in self.edges if a == node), key=lambda child: -fmean(self.values[child]))
-            places[node] = depth, fmean([place(child, depth + 1) for child in children] or [next(lines)])
-            return places[node][1]
-
-        for root in self.roots():
-            place(root, 0)
-        return places
-
-    def graph_places(self) -> dict[Hashable, tuple[float, float]]:
-        """Each state in the column of its distance from the start."""
-        depths, queue = dict.fromkeys(self.values, 0), self.roots()
-        for node in queue:
-            for target in [b for a, b in self.edges if a == node and b not in queue]:
-                depths[target] = depths[node] + 1
-                queue.append(target)
-        columns = [[node for node in depths if depths[node] == x] for x in range(max(depths.values()) + 1)]
-        return {  # a column bows to the right, so that edges within it miss the nodes between their ends
-            node: (x + 0.35 * math.sin(math.pi * y / max(len(nodes) - 1, 1)), 2.4 * (y - len(nodes) / 2))
-            for x, nodes in enumerate(columns)
-            for y, node in enumerate(nodes)
-        }
+def _scale(rollouts: Rollouts, truth: TrueCredit | None) -> Scale:
+    """One scale for all pages."""
+    values = []
+    for g, group in enumerate(rollouts):
+        for e, episode in enumerate(group.episodes):
+            if episode.valid:
+                values += [episode.reward, *(truth.values[g][e] if truth else ())]
+    return Scale("true value" if truth else "mean return", min(values, default=0.0), max(values, default=0.0))
 
 
-def _graph(rollouts: Rollouts, page: tuple[int, range, range], key: Key, truth: TrueCredit | None) -> _Graph:
-    (g, rows, columns), graph = page, _Graph()
-    for e in rows:
-        episode = rollouts[g].episodes[e]
-        nodes, worth = state_keys(episode, key, end=True), [episode.reward] * (len(episode.turns) + 1)
-        if not episode.valid or len(episode.turns) <= columns.start:
-            continue
-        if truth:
-            worth = [*truth.values[g][e], episode.reward]
-        shown = range(columns.start, min(columns.stop + 1, len(nodes)))
-        graph.values.setdefault(nodes[shown[0]], [])  # the first node is the root
-        for node, value in {nodes[t]: worth[t] for t in reversed(shown)}.items():
-            graph.values.setdefault(node, []).append(value)
-        for t, edge in zip(shown, pairwise(nodes[t] for t in shown), strict=False):
-            graph.edges[edge] += 1
-            graph.actions[edge] = episode.turns[t].action
-        graph.ends.setdefault(nodes[shown[-1]], []).append(verdict(episode) if shown[-1] == len(episode.turns) else "…")
-    return graph
-
-# %% ../../nbs/views/08_branches.ipynb #545ef05b
-def _draw_tree(axes: Any, graph: _Graph, places: dict[Hashable, tuple[float, float]], ink: str) -> None:
-    labels, along = shortened(graph.actions.values(), 12), np.linspace(0, 1, 40)
-    bend = (1 - np.cos(np.pi * np.minimum(along / 0.35, 1))) / 2
-    for edge, count in graph.edges.items():
-        (x, y), (_, to_y) = places[edge[0]], places[edge[1]]
-        axes.plot(x + along, y + (to_y - y) * bend, color=ink, alpha=0.45, linewidth=count**0.6, zorder=1)
-        axes.annotate(
-            labels[graph.actions[edge]], (x + 0.63, to_y), (0, 4), textcoords="offset points", ha="center", color=ink
-        )
-    for node, verdicts in graph.ends.items():
-        text = "  ".join(f"{name} \u00d7{n}" if n > 1 else name for name, n in list(Counter(verdicts).items())[:2])
-        axes.annotate(text, places[node], (10, 0), textcoords="offset points", va="center", color=ink)
+def _omissions(group: Group, episodes: range, turns: range) -> list[str]:
+    """A sentence for each part of `group` that a page does not draw."""
+    sentences = []
+    endings = {e: ending(group.episodes[e]) for e in episodes if not group.episodes[e].valid}
+    left_out = [f"{e} ({words.removesuffix(', left out')})" for e, words in endings.items()]
+    if left_out:
+        sentences.append(f"Left out, as in training: episode {', '.join(left_out)}.")
+    lengths = [len(group.episodes[e].turns) for e in episodes if group.episodes[e].valid]
+    ended = sum(length <= turns.start for length in lengths)
+    if ended:
+        sentences.append(f"{counted(ended, 'episode')} ended before turn {turns.start}.")
+    if max(lengths, default=0) > turns.stop:
+        sentences.append(f"Turns from {turns.stop} to {max(lengths) - 1} are on later pages.")
+    if len(episodes) < len(group.episodes):
+        sentences.append(f"Values count the whole group of {len(group.episodes):,}, whose rest is on other pages.")
+    return sentences
 
 
-def _draw_graph(axes: Any, graph: _Graph, places: dict[Hashable, tuple[float, float]], ink: str) -> None:
-    texts = {node: ", ".join(filter(None, map(str, node))) if isinstance(node, tuple) else str(node) for node in places}
-    labels, loops = shortened(texts.values(), 20), {a: count for (a, b), count in graph.edges.items() if a == b}
-    for (source, target), count in graph.edges.items():
-        if source != target:
-            style = {"arrowstyle": "-|>", "color": ink, "alpha": 0.45, "lw": count**0.5, "shrinkA": 8, "shrinkB": 8}
-            axes.annotate("", places[target], places[source], arrowprops=style | {"connectionstyle": "arc3,rad=0.1"})
-    for node, place in places.items():
-        text = labels[texts[node]] + (f" \u21ba{loops[node]}" if node in loops else "")
-        up = 10 if place[1] <= fmean(y for _, y in places.values()) else -16  # on the side away from most edges
-        axes.annotate(text, place, (0, up), textcoords="offset points", ha="center", color=ink, weight="bold", size=8)
+@dataclass(frozen=True)
+class _Picture:
+    """A page's `graph`, its `drawing`, and the chart of that."""
 
-
-@plain_text
-def _figure(graph: _Graph, as_tree: bool, title: str, returns: list[float], ink: str) -> Figure:
-    if not graph.values:
-        return new_figure(1, 0.1)
-    places = graph.tree_places() if as_tree else graph.graph_places()
-    xs, ys = np.array(list(places.values())).T
-    height = max(0.9 + 0.34 * np.ptp(ys), 2.0)
-    figure = new_figure(2.4 + min((1.15 if as_tree else 2.5) * xs.max(), 14), height)
-    axes = figure.add_subplot(xlim=(-0.15 if as_tree else -0.45, xs.max() + 0.7), ylim=(ys.max() + 1, ys.min() - 1))
-    axes.set_axis_off()
-    (_draw_tree if as_tree else _draw_graph)(axes, graph, places, ink)
-    values = [fmean(graph.values[node]) for node in places]
-    low, high = min(values + returns), max(values + returns)  # one scale for all pages
-    dots = axes.scatter(
-        xs, ys, 110, values, cmap="cividis", vmin=low, vmax=high + (high == low), edgecolors=ink, zorder=3
-    )
-    bar = figure.colorbar(dots, ax=axes, shrink=min(1.6 / height, 1), aspect=12)
-    bar.set_label(title, color=ink)
-    bar.ax.tick_params(colors=ink)
-    bar.ax.set_frame_on(False)
-    return figure
+    graph: Graph
+    drawing: Drawing
+    chart: Chart
 
 # %% ../../nbs/views/08_branches.ipynb #dfe4a9ca
 class Branches(View):
-    """The controls are `page` and `by`."""
+    """The controls are `page` and `by`, and the viewer's `episode`, `turn`, `turns` and `colour`."""
 
     def __init__(self, rollouts: Rollouts, by: str, key: Key, truth: TrueCredit | None) -> None:
         check_truth(truth, rollouts)
         check_key(key)
-        self._rollouts, self._key, self._truth = rollouts, key, truth
+        self._rollouts = rollouts
+        self._key = key
+        self._truth = truth
+        self._scale = _scale(rollouts, truth)
         self._pages = pages(rollouts, episodes=32, turns=10)
-        super().__init__(page=Control(0, count=len(self._pages)), by=Control("history", options=("history", "state")))
+        self._picture = lru_cache(maxsize=16)(self._drawn)
+        self._viewer = Viewer(rollouts, opened=False, turns="3", colourings=WITHOUT_CREDIT)
+        controls = {"page": Index(0, count=len(self._pages)), "by": Menu("history", ("history", "state"))}
+        reading = {name: self._viewer.controls[name] for name in ("episode", "turn", "turns", "colour")}
+        super().__init__({**controls, **reading})
         self.set(by=by)
 
-    def _draw(self, ink: str) -> Figure:
-        as_tree, page = self["by"] == "history", self._pages[self["page"]]
-        graph = _graph(self._rollouts, page, "history" if as_tree else self._key, self._truth)
-        returns = [episode.reward for episode in self._rollouts.episodes if episode.valid]
-        return _figure(graph, as_tree, "true value" if self._truth else "mean return", returns, ink)
+    def _moved(self, name: str) -> None:
+        self._viewer.moved(name)
+        if self._viewer.place is None or name not in ("page", "episode", "turn"):
+            return
+        g, e = self._viewer.place
+        holds = [group == g and e in episodes and self["turn"] in turns for group, episodes, turns in self._pages]
+        if name != "page":
+            self._controls["page"].value = holds.index(True)
+        elif not holds[self["page"]]:
+            self._controls["episode"].value = None
+            self._viewer.moved("episode")
 
-    def figure(self) -> Figure:
-        return self._draw("#222222")
+    def _drawn(self, page: int, by: str) -> _Picture | None:
+        g, episodes, turns = self._pages[page]
+        group = self._rollouts[g]
+        key = "history" if by == "history" else self._key
+        graph = graph_of(group, episodes, turns, key, self._truth.values[g] if self._truth else None)
+        if not graph.visits:
+            return None
+        drawing = tree_drawing(group, graph, branches(graph)) if by == "history" else graph_drawing(graph)
+        unit = "episodes" if by == "history" else "moves"
+        description = f"The episodes of group {g}, joined by {by}"
+        return _Picture(graph, drawing, branch_chart(drawing, graph.values, self._scale, unit, description))
 
-    def _render(self) -> str:
-        (g, rows, columns), figure = self._pages[self["page"]], self._draw(GREY)
-        page = """<p><b>Group {{ g }}</b>, task {{ task.id }}: episodes {{ rows[0] }} to {{ rows[-1] }}, turns
-{{ columns[0] }} to {{ columns[-1] }}</p>
-<img src="{{ image }}" width="{{ width }}" style="max-width:100%;background:none"
-alt="The episodes of group {{ g }}, joined by {{ by }}">"""
-        values = {"g": g, "rows": rows, "columns": columns, "task": self._rollouts[g].task, "by": self["by"]}
-        return render(
-            page, **values, image=data_url(figure, 150, transparent=True), width=int(100 * figure.get_figwidth())
-        )
+    def _blocks(self) -> list[Block]:
+        g, episodes, turns = self._pages[self["page"]]
+        group = self._rollouts[g]
+        remark = f"episodes {episodes[0]} to {episodes[-1]}, {turn_ranges(turns)}, joined by {self['by']}"
+        blocks: list[Block] = [self._toolbar(), heading(f"Group {g}", remark), note(self._whereabouts(group))]
+        picture = self._picture(self["page"], self["by"])
+        sentences = _omissions(group, episodes, turns)
+        if picture is None:
+            blocks.append(note(" ".join(["There is nothing to draw on this page.", *sentences])))
+        else:
+            blocks += [picture.chart, note(" ".join([*self._legend(picture), *sentences])), self._table(g, picture)]
+        blocks.append(self._chips(g, episodes, turns))
+        return [*blocks, *self._viewer.episode_blocks()]
+
+    def _toolbar(self) -> Toolbar:
+        page = self["page"]
+        earlier = Button("Previous page", {"page": page - 1} if page else None, key="PageUp")
+        later = Button("Next page", {"page": page + 1} if page + 1 < len(self._pages) else None, key="PageDown")
+        buttons = [earlier, later] if len(self._pages) > 1 else []
+        return Toolbar({name: self._controls[name] for name in ("page", "by")}, buttons)
+
+    def _whereabouts(self, group: Group) -> str:
+        others = f"One of {len(self._rollouts):,} groups; " if len(self._rollouts) > 1 else ""
+        return f"{others}task {group.task.id}"
+
+    def _legend(self, picture: _Picture) -> list[str]:
+        sentences = []
+        if self["by"] == "history":
+            sentences.append("A branch ends with its return, after \u2713 for success or \u2717 for failure.")
+        elif any(source == target for source, target in picture.graph.edges):
+            sentences.append("\u21ba counts the moves that stayed in a state.")
+        if picture.drawing.dropped:
+            sentences.append(f"Labels leave out \u201c{picture.drawing.dropped.strip()}\u201d.")
+        if picture.drawing.has_codes:
+            sentences.append("Letters name the rows of the table.")
+        return sentences
+
+    def _table(self, g: int, picture: _Picture) -> Fold:
+        """The table starts open if the picture cannot be read without it."""
+        key = f"table.{self['page']}.{self['by']}"
+        selected = Visit(self._viewer.place[1], self["turn"]) if self._viewer.place else None
+        opens = partial(self._viewer.opens, g)
+        tables = Tables(self._rollouts[g], picture.graph, self._scale, opens, selected, key)
+        summary = note("The table of branches" if self["by"] == "history" else "The table of states")
+        table = tables.of_branches if self["by"] == "history" else tables.of_states
+        return Fold(summary, lambda: [Section([table()], scrolls=True)], key, open=picture.drawing.has_codes)
+
+    def _chips(self, g: int, episodes: range, turns: range) -> Text:
+        """A chip that opens each episode, those that are left out too."""
+        chips = [Span("Episodes ", "muted")]
+        for e in episodes:
+            episode = self._rollouts[g].episodes[e]
+            label = f"{e}: {verdict(episode) if episode.valid else 'left out'}"
+            turn = min(turns.start, max(len(episode.turns) - 1, 0))
+            if self._viewer.place == (g, e):
+                chips.append(Span(label, "chosen chip", NEUTRAL, "Close it", sets={"episode": None}))
+            else:
+                chips.append(Span(label, "chip", NEUTRAL, ending(episode), sets=self._viewer.opens(g, e, turn)))
+        return Text(chips, "small")
 
 
 def tree(source: Rollouts | Group, *, by: str = "history", key: Key = "state", truth: TrueCredit | None = None) -> View:

@@ -6,94 +6,236 @@
 __all__ = ['SkillBrowser', 'skills']
 
 # %% ../../nbs/views/13_skill_browser.ipynb #9c72c152
-from collections.abc import Iterable
-from functools import cache
-from typing import Any
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
-
-from ..core.html import render
-from ..core.pages.listing import episodes_html
-from ..core.records import Episode
-from ..core.rollouts import Rollouts
-from ..core.util.errors import UsageError
+from agentrl_wb.core.pages.blocks import (
+    Block,
+    Bubble,
+    Button,
+    Columns,
+    Row,
+    Sets,
+    Span,
+    Table,
+    Text,
+    Toolbar,
+    counted,
+    heading,
+    note,
+    text,
+)
+from ..core.pages.colours import ZERO, colour_key, largest, signed, tint
+from ..core.pages.controls import Bound, Index, Menu, Words
+from ..core.pages.folding import highlighted
+from ..core.pages.replies import one_line
+from ..core.util.errors import UsageError, WorkbenchError, check_count
+from ..stores.entries import Entry
 from ..stores.memory import MemoryStore
-from .style import COLOURS, GREY, data_url, largest, new_figure, plain_axes, plain_text, signed, tint
-from .view import Control, View
+from .skill_evidence import Evidence
+from .skill_record import history_blocks, utility_chart
+from .view import View
 
 _ROWS = 10
-
-# %% ../../nbs/views/13_skill_browser.ipynb #d8478cbe
-_PAGE = """\
-{% set cell = "text-align:left;padding:2px 10px;white-space:pre-wrap;overflow-wrap:anywhere" %}
-<p><b>{{ active }} active</b> and {{ total - active }} retired or superseded</p>
-<table style="border-collapse:collapse;table-layout:auto">
-<tr>{% for name in ("id", "skill", "utility", "uses", "status") %}
-<th style="{{ cell }};white-space:nowrap">{{ name }}</th>{% endfor %}</tr>
-{% for entry in page %}
-<tr style="border-top:1px solid #8884{{ ';font-weight:bold' if entry.id == skill.id }}">
-<td style="{{ cell }};white-space:nowrap">{{ entry.id }}</td>
-<td style="{{ cell }}">{{ entry | string | truncate(200) }}</td>
-<td style="{{ cell }};background:{{ tint(entry.utility, limit) }}">{{ signed(entry.utility) }}</td>
-<td style="{{ cell }}">{{ entry.uses }}</td><td style="{{ cell }};white-space:nowrap">{{ entry.status }}</td></tr>
-{% endfor %}
-</table>
-<p style="white-space:pre-wrap"><b>Skill {{ skill.id }}</b>{{ ", in " ~ skill.scope if skill.scope }}: {{ skill }}</p>
-{% if picture %}<img src="{{ picture }}" alt="its utility over time" style="max-width:100%;width:440px">{% endif %}
-<ul>{% for change in history[-8:] %}
-<li>{{ "step %d: " | format(change.step) if change.step }}{{ change.event }}
-{{- " by " ~ change.call.model if change.call }}{{ ": " ~ change.text if change.text != skill.text }}</li>
-{% endfor %}</ul>"""
+_STATUSES = ("active", "retired", "superseded")
 
 # %% ../../nbs/views/13_skill_browser.ipynb #622fef94
+_OPEN: "weakref.WeakSet[SkillBrowser]" = weakref.WeakSet()
+
+
+def _after_cell(result: object) -> None:
+    for view in list(_OPEN):
+        with suppress(WorkbenchError):  # the view of a closed store stays as it was
+            view._redraw_if_written()
+
+
+def _follow_cells(view: "SkillBrowser") -> None:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell is not None:
+        _OPEN.add(view)
+        shell.events.register("post_run_cell", _after_cell)  # which keeps a function only once
+
+# %% ../../nbs/views/13_skill_browser.ipynb #4559cc59
+@dataclass
+class _Id(Bound):
+    """The id of an entry, or None. It has a box and no slider, since the list is not in the order of the ids."""
+
+    def checked(self, name: str, value: Any) -> int | None:
+        if value is None:
+            return None
+        check_count(name, value)
+        return int(value)
+
+
+def _utility(entry: Entry, limit: float) -> Span:
+    return Span(signed(entry.utility), "chip", tint(entry.utility, limit), title=repr(entry.utility))
+
+# %% ../../nbs/views/13_skill_browser.ipynb #a89b1b31
 class SkillBrowser(View):
-    """The control `skill` is a place in the list."""
+    """`id` chooses a skill. So does `skill`, which is a place in the whole list, whatever the filters."""
 
     def __init__(self, store: MemoryStore, episodes: Any) -> None:
-        if not isinstance(store, MemoryStore) or not (entries := store.entries(retired=True)):
-            raise UsageError(f"Expected a store with entries in it; got {store!r:.80}.")
-        if not (episodes is None or isinstance(episodes, Rollouts) or hasattr(episodes, "rollouts")):
-            raise UsageError(f"episodes must be a wb.Run or wb.Rollouts; got {episodes!r:.80}.")
-        self._store, self._source, self._played = store, episodes, cache(self._load)
+        if not isinstance(store, MemoryStore):
+            raise UsageError(f"store must be a wb.stores.SkillStore or MemoryStore; got {store!r:.80}.")
+        self._store = store
+        self._evidence = Evidence(store, episodes)
+        self._page = Index(0, count=1)
+        self._place = Index(None, count=1, optional=True)
+        self._id = _Id(None)
+        filters = {"search": Words(""), "status": Menu("all", ("all", *_STATUSES))}
+        choice = {"page": self._page, "skill": self._place, "id": self._id}
+        super().__init__({**filters, **choice, **self._evidence.controls})
+        self._version: object = None  # of the store, when it was last read
+        self._redrawn: object = None  # and when the live page last followed it
+        self._record_of: object = None
+        self._read_if_written()
+        _follow_cells(self)
+
+    def set(self, /, **values: Any) -> Self:
+        """Move controls, by name. If one value is refused, no control moves."""
+        self._read_if_written()
+        return super().set(**values)
+
+    def _read_if_written(self) -> None:
+        """Read the store again if it has changed. The chosen skill stays chosen, wherever it moves in the list."""
+        version = self._store._version()
+        if version == self._version:
+            return
+        entries = self._store.entries(retired=True)
+        self._version = version
         self._entries = sorted(entries, key=lambda entry: (entry.status != "active", -entry.utility))
-        super().__init__(skill=Control(0, count=len(entries)))
+        self._places = {entry.id: place for place, entry in enumerate(self._entries)}
+        self._place.count = max(len(entries), 1)
+        self._filter()
+        self._evidence.check_source()
+        self._choose(self["id"] if self["id"] in self._places else self._match(0))
 
-    @plain_text
-    def figure(self) -> Figure:
-        uses = self._store.evidence(self._entries[self["skill"]].id)
-        by_step = all(use.step for use in uses)
-        times = [use.step or 0 if by_step else number for number, use in enumerate(uses, 1)]
-        axes = (figure := new_figure(4.4, 1.9)).subplots()
-        axes.scatter(times, [use.reward for use in uses], s=12, color=GREY, alpha=0.5, label="credit for a use")
-        axes.plot(times, [use.utility for use in uses], ".-", color=COLOURS[0], label="utility")
-        axes.set_xlabel("step" if by_step else "use")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        figure.legend(loc="outside upper center", ncols=2, frameon=False)
-        plain_axes(axes)
-        return figure
+    def _redraw_if_written(self) -> None:
+        if self._watchers and self._store._version() != self._redrawn:
+            self._redrawn = self._store._version()
+            self._changed()
 
-    def _render(self) -> str:
-        place, entries = self["skill"], self._entries
-        skill, limit = entries[place], largest(entry.utility for entry in entries)
-        history, uses = self._store.history(skill.id), self._store.evidence(skill.id)
-        counts = {"active": sum(entry.status == "active" for entry in entries), "total": len(entries)}
-        shown = {"page": entries[place - place % _ROWS :][:_ROWS], "picture": uses and data_url(self.figure(), 110)}
-        html = render(_PAGE, skill=skill, history=history, limit=limit, tint=tint, signed=signed, **counts, **shown)
-        origins = [(change.step, seed) for change in history[:1] for seed in change.episodes]
-        recent = [(use.step, use.episode) for use in uses[-4:]]
-        for title, wanted in (("Written from", origins), ("Last used in", recent)):
-            html += episodes_html(found, title) if (found := self._episodes(wanted)) else ""
-        return html
+    def _moved(self, name: str) -> None:
+        if name in ("search", "status"):
+            self._filter()
+            self._choose(self._match(0))
+        elif name == "page":
+            self._choose(self._match(_ROWS * self["page"]))
+        elif name == "skill":
+            self._choose(self._entries[self["skill"]].id if self._entries and self["skill"] is not None else None)
+        elif name == "id":
+            self._choose(None if self["id"] is None else self._store[self["id"]].id)
+        else:
+            self._evidence.moved(name)
 
-    def _episodes(self, wanted: Iterable[tuple[int | None, int | None]]) -> list[Episode]:
-        return [self._played(step)[seed] for step, seed in wanted if seed in self._played(step)]
+    def _filter(self) -> None:
+        query = self["search"].lower()
+        entries = [entry for entry in self._entries if self["status"] in ("all", entry.status)]
+        self._matches = [entry.id for entry in entries if query in f"{entry}\n{entry.scope}".lower()]
+        self._page.count = max(-(-len(self._matches) // _ROWS), 1)
+        self._page.value = min(self._page.value, self._page.count - 1)
 
-    def _load(self, step: int | None) -> dict[int | None, Episode]:
-        source = self._source
-        if not isinstance(source, Rollouts):
-            source = source.rollouts(step) if source is not None and 0 < (step or 0) <= source.step else Rollouts()
-        return {episode.seed: episode for episode in source.episodes}
+    def _match(self, position: int) -> int | None:
+        return self._matches[position] if 0 <= position < len(self._matches) else None
+
+    def _choose(self, id: int | None) -> None:
+        self._id.value = id
+        self._place.value = None if id is None else self._places[id]
+        if id is not None and id in self._matches:
+            self._page.value = self._matches.index(id) // _ROWS
+        if self._record_of != (id, self._version):
+            self._read_record(id)
+            self._record_of = (id, self._version)
+
+    def _read_record(self, id: int | None) -> None:
+        self._record: list[Block] = []
+        if id is None:
+            return self._evidence.show(None, [], [])
+        history = self._store.history(id)
+        uses = self._store.evidence(id)
+        utility: Block = utility_chart(uses) if uses else note("No use of it has been recorded.")
+        self._record = [Columns([history_blocks(self._entry(id), history), [utility]], least=24)]
+        self._evidence.show(id, history, uses)
+
+    def _entry(self, id: int) -> Entry:
+        return self._entries[self._places[id]]
+
+    def _blocks(self) -> list[Block]:
+        self._read_if_written()
+        if not self._entries:
+            return [text("This store has no entries yet."), note("Add some with store.add(text), or train with it.")]
+        limit = largest(entry.utility for entry in self._entries)
+        blocks = [*self._evidence.warning(), *self._list(limit)]
+        if self["id"] is not None:
+            blocks += [*self._chosen(self._entry(self["id"])), *self._record, *self._evidence.blocks()]
+        return blocks
+
+    def _list(self, limit: float) -> list[Block]:
+        first = _ROWS * self["page"]
+        listed = [self._entry(id) for id in self._matches[first : first + _ROWS]]
+        blocks: list[Block] = [Toolbar({name: self._controls[name] for name in ("search", "status", "id")})]
+        blocks.append(note(self._summary(first, len(listed))))
+        if not listed:
+            return blocks
+        blocks.append(self._table(listed, limit))
+        if limit > ZERO:
+            blocks.append(colour_key("Utility:", limit))
+        position = self._matches.index(self["id"]) if self["id"] in self._matches else -1
+        buttons = [Button("\u2191 skill", self._to(position - 1), key="ArrowUp")]
+        buttons.append(Button("\u2193 skill", self._to(position + 1), key="ArrowDown"))
+        if self._page.count > 1:
+            buttons.append(Button("Previous page", self._to(first - _ROWS), key="PageUp"))
+            buttons.append(Button("Next page", self._to(first + _ROWS), key="PageDown"))
+        return [*blocks, Toolbar({"page": self._page}, buttons)]
+
+    def _to(self, position: int) -> Sets | None:
+        return None if self._match(position) is None else {"id": self._match(position)}
+
+    def _summary(self, first: int, listed: int) -> str:
+        counts = Counter(entry.status for entry in self._entries)
+        statuses = ", ".join(f"{counts[status]:,} {status}" for status in _STATUSES if counts[status])
+        summary = f"{counted(len(self._entries), 'skill')}: {statuses}."
+        filters = [self["status"]] if self["status"] != "all" else []
+        if self["search"]:
+            filters.append(f"with \u201c{self['search']}\u201d")
+        if filters:
+            summary += f" Filter ({', '.join(filters)}): {len(self._matches):,} of {len(self._entries):,}."
+        if listed < len(self._matches):
+            summary += f" Listed by utility, active ones first: {first + 1:,} to {first + listed:,}."
+        return summary
+
+    def _table(self, entries: Sequence[Entry], limit: float) -> Table:
+        widths = {"id": 7, "advice": 36, "when": 36, "utility": 11.5, "uses": 7.5, "status": 14}
+        if not any(entry.when for entry in entries):
+            widths["advice"] += widths.pop("when")
+        rows = []
+        for entry in entries:
+            cells = {
+                "id": text(str(entry.id)),
+                "advice": self._marked(entry.text, f"advice.{entry.id}"),
+                "when": self._marked(one_line(entry.when, 70)),
+                "utility": text(_utility(entry, limit)),
+                "uses": text(f"{entry.uses:,}"),
+                "status": text(Span(entry.status, "plain" if entry.status == "active" else "muted")),
+            }
+            rows.append(Row([cells[name] for name in widths], {"id": entry.id}, selected=entry.id == self["id"]))
+        return Table(list(widths), rows, list(widths.values()))
+
+    def _marked(self, words: str, key: str = "") -> Text:
+        return Text(highlighted([Span(words)], self["search"]), key=key)
+
+    def _chosen(self, entry: Entry) -> list[Block]:
+        remark = f"{entry.status}, utility {signed(entry.utility)}, {counted(entry.uses, 'use')}"
+        parts = {"scope": entry.scope, "when": entry.when, "advice": entry.text}
+        bubbles = [
+            Bubble(name, self._marked(words, f"chosen.{entry.id}.{name}")) for name, words in parts.items() if words
+        ]
+        return [heading(f"Skill {entry.id}", remark), *bubbles]
 
 
 def skills(store: MemoryStore, episodes: Any = None) -> View:
