@@ -115,14 +115,25 @@ def inked(ink: str) -> dict[Any, Any]:
     return dict.fromkeys(names, ink)
 
 
-def chart(draw: Callable[[Any], None], width: float, height: float, description: str) -> Chart:
-    """A block for what `draw` puts on an axes. Its picture is made once, so keep a chart that does not change."""
+def chart(
+    draw: Callable[[Any], None],
+    width: float,
+    height: float,
+    description: str,
+    box: tuple[float, float, float, float] | None = None,
+) -> Chart:
+    """A block for what `draw` puts on an axes. Its picture is made once, so keep a chart that does not change.
+
+    `box` is the axes' left, bottom, width and height, as shares of the picture. It spares a whole pass for the layout.
+    """
 
     @plain_text
     def figure() -> Figure:
         with rc_context(inked(GREY)):
             drawn = new_figure(width, height)
-            draw(drawn.add_subplot())
+            if box:
+                drawn.set_layout_engine(None)
+            draw(drawn.add_axes(box) if box else drawn.add_subplot())
         return drawn
 
     @functools.cache
