@@ -223,21 +223,6 @@ def test_shuffled_skills_are_as_many_and_repeatable():
     assert first == again and set(map(len, shown)) == {1} and len(set(flat(shown))) > 5
 
 
-def test_views_show_text_as_text(train, tmp_path):
-    attack = "<script>alert(1)</script> $x$"
-    html = wb.views.memory(play(Notes(), saying(attack, "other words"))).html()
-    assert "<script>" not in html and html.count("&lt;script&gt;") == 3 and "<del" in html
-
-    (store := wb.stores.SkillStore()).add(attack, when="Where does it go?", scope=attack, utility=9)
-    run = train(wb.envs.Sorting(), agent=Skills(store), transforms=[store.learn]).fit(2, progress=False)
-    view = wb.views.skills(store, run)
-    pages = [view.set(skill=place).html() for place in range(len(store))]
-    assert not any("<script>" in page for page in pages) and "&lt;script&gt;" in pages[0]
-    assert any("Written from" in page and "Last used in" in page and "Put it on" in page for page in pages)
-    view.save(tmp_path / "utility.pdf")
-    assert (tmp_path / "utility.pdf").read_bytes().startswith(b"%PDF")
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [

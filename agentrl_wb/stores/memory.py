@@ -113,14 +113,16 @@ class Readable(Store):
         """A value that changes whenever what the store holds does."""
         return self._db, self._db.version()
 
-    def _tasks_by_seed(self, step: int | None) -> dict[int, set[str]]:
-        """The seeds of the episodes that left a trace, at `step` or at any. Only those of uses come with tasks."""
+    def _ids_by_seed(self, step: int | None) -> dict[int, set[int]]:
+        """The entries that each episode wrote or used, by its seed, at `step` or at any."""
         where = "WHERE ?1 IS NULL OR step = ?1"
-        lists = self._db.run(f"SELECT DISTINCT episodes FROM @history {where}", step)
-        tasks: dict[int, set[str]] = {seed: set() for (seeds,) in lists for seed in json.loads(seeds)}
-        for seed, task in self._db.run(f"SELECT DISTINCT episode, task FROM @uses {where}", step):
-            tasks.setdefault(seed, set()).add(task)
-        return tasks
+        ids: dict[int, set[int]] = {}
+        for id, seeds in self._db.run(f"SELECT entry, episodes FROM @history {where}", step):
+            for seed in json.loads(seeds):
+                ids.setdefault(seed, set()).add(id)
+        for id, seed in self._db.run(f"SELECT entry, episode FROM @uses {where}", step):
+            ids.setdefault(seed, set()).add(id)
+        return ids
 
     def __getitem__(self, id: int) -> Entry:
         if (entry := self.get(id)) is None:

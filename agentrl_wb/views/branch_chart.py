@@ -27,9 +27,9 @@ from .branch_graph import Edge, Graph, Visit, distances
 from .paper.measuring import Font, text_width
 from .style import chart
 
-WIDTH = 7.5
+WIDTH = 7.6
 _ROW = 0.3
-_FONT = Font("DejaVu Sans", 8.5)  # it comes with matplotlib, and has the marks
+_FONT = Font(("DejaVu Sans",), 8.5)  # it comes with matplotlib, and has the marks
 _COLOURS = colormaps["cividis"]
 _MARKS = {True: "\u2713", False: "\u2717", None: ""}
 
@@ -275,7 +275,7 @@ def branch_chart(drawing: Drawing, values: Mapping[int, float], scale: Scale, un
         for label in drawing.labels:
             _write(axes, label)
         _draw_key(axes, height - 0.15, scale, sorted({1, max(traffics, default=1)}), unit)
-        axes.set(xlim=(0, WIDTH), ylim=(height, 0))
+        axes.set(xlim=(0, WIDTH), ylim=(height, 0), xticks=[], yticks=[])
         axes.set_axis_off()
 
-    return chart(draw, WIDTH + 0.1, height + 0.1, description)
+    return chart(draw, WIDTH, height, description, box=(0, 0, 1, 1))

@@ -26,17 +26,19 @@ class Visit(NamedTuple):
 
 
 def _paths(episodes: dict[int, Episode], key: Key) -> tuple[dict[int, list[int]], list[Hashable]]:
-    """The numbers of the nodes that each episode passes, and the key of each node."""
+    """The numbers of the nodes that each episode passes, and the state at each node."""
     numbers: dict[Hashable, int] = {}
+    states: dict[int, Hashable] = {}
     paths = {}
     for e, episode in episodes.items():
         path: list[int] = []
         for t, state in enumerate(state_keys(episode, "observation" if key == "history" else key, end=True)):
-            if key == "history" and path:  # whole histories as keys would take the square of an episode's length
-                state = (path[-1], episode.turns[t - 1].action, state)
-            path.append(numbers.setdefault(state, len(numbers)))
+            # Whole histories as keys would take the square of an episode's length.
+            past = (path[-1], episode.turns[t - 1].action) if key == "history" and path else None
+            path.append(numbers.setdefault((past, state), len(numbers)))
+            states[path[-1]] = state
         paths[e] = path
-    return paths, list(numbers)
+    return paths, list(states.values())
 
 
 def _values(group: Group, paths: dict[int, list[int]], truth: Table | None) -> dict[int, float]:

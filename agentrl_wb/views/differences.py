@@ -18,8 +18,7 @@ _CHANCE = 24  # two texts do not share more characters in a row by chance
 
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff"
 _WORD = re.compile(rf"[^\W{_UNSPACED}]+|\s+|.")
-_STOPS = "\n.!?\u3002\uff01\uff1f\u061f"
-_SENTENCE = re.compile(rf"[^{_STOPS}]*[{_STOPS}]*\s*")
+_SENTENCE = re.compile(r".*?(?:[.!?\u061f]\s+|[\n\u3002\uff01\uff1f]\s*|\Z)")
 _IS_UNSPACED = re.compile(f"[{_UNSPACED}]")
 
 # %% ../../nbs/views/12_differences.ipynb #e4f25a9c

@@ -158,7 +158,7 @@ class _Turns:
         for place, call in enumerate(_telling_calls(memory)):
             speaker = "wrote" if call.name == MEMORY else call.name.removeprefix("memory_")
             reply = self.bubbles.text([Span(call.answer)], f"{key}.wrote{place}")
-            calls.append(Bubble("next edit" if memory.edits_later else speaker, reply, "said"))
+            calls.append(Bubble(speaker, reply, "said"))
         blocks: list[Block] = []
         for place, (name, text) in enumerate(memory.now.items()):
             if name in memory.lost:
@@ -227,7 +227,10 @@ class MemoryDiff(View):
         remark = f"no. {self['episode']}: {outcome(episode)}, {counted(len(episode.turns), 'turn')}"
         blocks += [heading(f"Group {g}, episode {e}", remark), note(f"task {episode.task.id}")]
         blocks += [self._steps(turns), *self._strip(turns, page), Section(sections, scrolls=True)]
-        return [*blocks, _KEY, *self._pager(page, len(episode.turns))]
+        blocks.append(_KEY)
+        if any(memory.edits_later for memory in turns.memories):
+            blocks.append(note("What this agent writes in a turn reaches its memory only in a later one."))
+        return [*blocks, *self._pager(page, len(episode.turns))]
 
     def _page(self, length: int) -> range:
         first = self["turn"] - self["turn"] % self._page_size()

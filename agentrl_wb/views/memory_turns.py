@@ -88,7 +88,7 @@ def remembered(turns: Sequence[Turn]) -> tuple[list[Remembered], Remembered | No
         before = by_seat.get(seat, {})
         by_seat[seat] = {**before, **reported_memory(turn)}
         calls = [call for call in turn.calls if call.name in MEMORY_CALLS]
-        edits_later = reported(turn, "edits") is not None and any(call.name == MEMORY for call in calls)
+        edits_later = reported(turn, "edits") is not None
         found.append(Remembered(before, by_seat[seat], calls, seat, edits_later=edits_later))
     if not found:
         return [], None

@@ -15,7 +15,16 @@ from ..core.pages.controls import Control, Index, Menu
 from ..core.rollouts import Rollouts
 from ..stores.entries import Change, Use
 from ..stores.memory import MemoryStore
-from .skill_episodes import Link, Played, first_shown, is_unrelated, used_in, wordings, written_from
+from agentrl_wb.views.skill_episodes import (
+    Link,
+    Played,
+    first_shown,
+    is_unrelated,
+    meets,
+    used_in,
+    wordings,
+    written_from,
+)
 from .viewer import WITHOUT_CREDIT, Viewer
 
 _USED = "used in"
@@ -36,8 +45,9 @@ class Evidence:
         self._id: int | None = None
         self._links: dict[str, list[Link]] = {_USED: [], _WRITTEN: []}
         self._texts: set[str] = set()
+        self._situations: set[str] = set()
         self._places: list[tuple[int, int]] = []
-        self._unshown = 0  # the listed uses in which the skill was in no prompt
+        self._doubtful = 0  # the listed episodes that show no sign of the skill
         self._is_unrelated = False
 
     def check_source(self) -> None:
@@ -53,6 +63,7 @@ class Evidence:
         self._id = id
         self._links = {_USED: used_in(uses), _WRITTEN: written_from(history)}
         self._texts = wordings(history)
+        self._situations = {change.when for change in history}
         if is_same and (self._step.value is None or self._step.value in self._steps(self._kind.value)):
             return self._load()
         can_be_read = [kind for kind in self._links if self._steps(kind)]
@@ -75,7 +86,7 @@ class Evidence:
         if not (self._played and self._is_unrelated):
             return []
         source = "The latest episodes of this run" if self._played.is_run else "These rollouts"
-        words = f"{source} have nothing to do with this store: they neither used it nor taught it."
+        words = f"{source} seem to have nothing to do with this store: they show no sign of its skills."
         return [Bubble("note", text(words), "error")]
 
     def blocks(self) -> list[Block]:
@@ -104,10 +115,9 @@ class Evidence:
         if kept:
             remarks.append(f"Other steps have {kept.total():,} more.")
         remarks += played.gaps(links, self._step.value, len(self._places))
-        if self._unshown:
-            remarks.append(
-                f"{self._unshown:,} of those listed never saw it, and may be another run's with equal seeds."
-            )
+        if self._doubtful:
+            lack = "never saw it" if self._kind.value == _USED else "never met its situation"
+            remarks.append(f"{self._doubtful:,} of those listed {lack}, and may be another run's with equal seeds.")
         return remarks
 
     def _steps(self, kind: str) -> list[int]:
@@ -122,5 +132,8 @@ class Evidence:
         self._step.count = max(self._played.kept_steps(), default=0) + 1
         self._places = self._played.places(self._links[self._kind.value], self._step.value, self._texts)
         self._viewer.load(self._played.at(self._step.value), among=self._places)
-        used = [self._viewer.rollouts[g].episodes[e] for g, e in self._places if self._kind.value == _USED]
-        self._unshown = sum(first_shown(self._texts, episode) is None for episode in used)
+        listed = [self._viewer.rollouts[g].episodes[e] for g, e in self._places]
+        if self._kind.value == _USED:
+            self._doubtful = sum(first_shown(self._texts, episode) is None for episode in listed)
+        else:
+            self._doubtful = sum(not meets(self._situations, episode) for episode in listed)

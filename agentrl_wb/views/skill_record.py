@@ -74,9 +74,11 @@ def _draw(uses: Sequence[Use], axes: Any) -> None:
     axes.set_xlabel("step" if by_step else "use")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.yaxis.set_major_locator(MaxNLocator(4))
+    axes.yaxis.set_major_formatter("{x:.3g}")
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False, borderaxespad=0)
     plain_axes(axes)
 
 
 def utility_chart(uses: Sequence[Use]) -> Chart:
-    return chart(partial(_draw, uses), 3.3, 1.8, "The credit for each use of the skill, and its utility after it")
+    description = "The credit for each use of the skill, and its utility after it"
+    return chart(partial(_draw, uses), 3.3, 1.8, description, box=(0.18, 0.24, 0.78, 0.62))

@@ -41,7 +41,7 @@ def test_rows_show_the_advice_and_choose_by_id(store):
     assert view.set(skill=24)["id"] == 25 and view["page"] == 2 and "21 to 25" in words_in(view)
     assert view.set(page=1)["skill"] == 10
     for bad in (0, 26, 1.5, "9"):
-        with pytest.raises(wb.UsageError, match="id must be|has no entry"):
+        with pytest.raises(wb.UsageError, match=r"id must be|has no entry"):
             view.set(search="door 1", id=bad)
         assert (view["search"], view["skill"], view["page"]) == ("", 10, 1)
 
@@ -117,7 +117,7 @@ def test_an_episode_opens_where_it_was_shown_the_advice():
         assert f"Advice:\n{skill}" in words_in(view.set(episode=number))
     origins = {seed for change in store.history(skill.id) for seed in change.episodes}
     assert rollouts.episodes[view.set(evidence="written from")["episode"]].seed in origins
-    assert "nothing to do" not in words_in(view) and "lack" not in words_in(view)
+    assert not any(doubt in words_in(view) for doubt in ("nothing to do", "lack", "never"))
     assert "These rollouts lack" in words_in(wb.views.skills(store, rollouts[:4]).set(id=skill.id, evidence="used in"))
 
 
@@ -126,12 +126,14 @@ def test_episodes_of_something_else_are_said_to_be_so():
     other = wb.stores.SkillStore()
     other.add("Where does it go? Anywhere.")
     strangers = [
-        wb.Rollouts.example(),
+        wb.rollout(wb.Random(), wb.envs.Courier(), seed=1),
         wb.rollout(wb.Random(), wb.envs.Sorting(kinds=3), seed=1, agent=wb.agents.Skills(other)),
         wb.evaluate(wb.Random(), wb.envs.Courier(), 2, seed=7),
     ]
     for episodes in strangers:
         assert "nothing to do with this store" in words_in(wb.views.skills(store, episodes))
+    by_seed_alone = wb.views.skills(store, wb.rollout(wb.Random(), wb.envs.Courier())).set(evidence="written from")
+    assert "never met its situation" in words_in(by_seed_alone)
     same_seeds = wb.rollout(wb.Random(), wb.envs.Sorting(kinds=3), seed=1)
     used = max(store, key=lambda entry: entry.uses).id
     assert "never saw it" in words_in(wb.views.skills(store, same_seeds).set(id=used))
@@ -155,6 +157,18 @@ def test_a_pruned_run_shows_the_rest(tmp_path):
     assert "Listed:" not in words_in(view.set(evidence="written from", step=1))
     other = wb.stores.SkillStore()
     other.add("Knock first.")
-    assert "this run have nothing to do with this store" in words_in(wb.views.skills(other, run))
+    assert "this run seem to have nothing to do with this store" in words_in(wb.views.skills(other, run))
     shutil.rmtree(tmp_path / "episodes")
     assert f"pruned {len(steps)} of the" in words_in(wb.views.skills(store, run).set(id=skill.id))
+
+
+def test_skills_stay_text(tmp_path):
+    markup = "<script>alert(1)</script> $x^$ \ud800"
+    store = wb.stores.SkillStore()
+    store.add(markup, when=markup, scope=markup, call=wb.Call(model=markup))
+    store.update(1, markup + " again")
+    store.record(1, 1.0)
+    view = wb.views.skills(store).set(search="<script>")
+    assert "<script>" not in view.html() and "&lt;script&gt;" in view.html()
+    view.save(tmp_path / "skills.pdf")
+    assert (tmp_path / "skills.pdf").read_bytes().startswith(b"%PDF")
