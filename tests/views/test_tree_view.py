@@ -104,3 +104,14 @@ def test_the_truth_of_other_rewards_is_refused():
     truth = wb.true_credit(wb.Random(), env, rollouts)
     with pytest.raises(wb.UsageError, match="truth is for"):
         wb.views.tree(rollouts.score(wb.rewards.step_cost()), truth=truth)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("by", ["history", "state"])
+def test_actions_and_states_stay_text(by, tmp_path):
+    texts = ["$x^$", "<script>", "\ud800\x1b", ""]
+    episodes = [{"turns": [{"state": "$y_$", "action": text, "next_state": text}]} for text in texts]
+    view = wb.views.tree(wb.Rollouts.from_dict({"groups": [{"episodes": episodes}]}), by=by).set(episode=1)
+    assert "<script>" not in view.html() and "&lt;script&gt;" in view.html()
+    view.save(tmp_path / "tree.svg")
+    assert "<script>" not in (tmp_path / "tree.svg").read_text(encoding="utf-8")
