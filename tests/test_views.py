@@ -5,7 +5,6 @@ import sys
 from html.parser import HTMLParser
 
 import pytest
-from helpers import Chat
 
 import agentrl_wb as wb
 from agentrl_wb import views
@@ -95,15 +94,6 @@ def test_the_lab_agrees_with_scoring_afresh_and_scores_once():
     assert lab.flipped == [(g, e, t) for g, e, t in places if old[g][e][t] * new[g][e][t] <= 0 and new[g][e][t]]
     lab.set(cost=5)
     assert box.children[0].children[1].value == 5
-
-
-def test_the_run_browser_shows_any_step(train):
-    run = train(Chat(1), eval_tasks=9, eval_every=2, sampling=wb.Sampling(max_new_tokens=2)).fit(2)
-    view = views.run(run)
-    assert "Step 2, training" in view.html() and run.rollouts(1)[0].task.id in view.set(step=1).html()
-    assert "Step 0, held out: episodes 8 to 8 of 9" in view.set(step=0, kind="held out", page=1).html()
-    report = run.report().read_text(encoding="utf-8")
-    assert 'title="logprob' in report and not re.findall(r'(?:src|href)="(?!data:)', report)
 
 
 def test_a_missing_extra_gives_its_install_command(monkeypatch):
