@@ -18,6 +18,7 @@ class DrGRPO:
     """The return less the group's mean. With `episode_stats="turns"`, a return counts once for each of its turns."""
 
     episode_stats: str = "episodes"
+    _only_reads = True
 
     def __post_init__(self) -> None:
         check_name("episode_stats", self.episode_stats, ("episodes", "turns"))

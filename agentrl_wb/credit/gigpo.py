@@ -101,6 +101,10 @@ class GiGPO(TwoLevel):
         if self.similarity_threshold is not None:
             check_range("similarity_threshold", self.similarity_threshold, 0, 1)
 
+    @property
+    def _only_reads(self) -> bool:
+        return not callable(self.key)
+
     def _clusters(self, rollouts: Rollouts) -> list[list[Cluster]]:
         found, threshold = (equal_states(group, self.key) for group in rollouts), self.similarity_threshold
         return [list(equal.values()) if threshold is None else _merge_similar(equal, threshold) for equal in found]

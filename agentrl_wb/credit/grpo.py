@@ -19,6 +19,7 @@ class GRPO:
 
     eps: float = 1e-6
     episode_stats: str = "episodes"
+    _only_reads = True
 
     def __post_init__(self) -> None:
         check_range("eps", self.eps, 0)

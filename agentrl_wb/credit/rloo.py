@@ -16,6 +16,8 @@ from .statistics import Table, episode_term
 class RLOO:
     """The return less the mean of the group's other returns. A lone episode keeps its return."""
 
+    _only_reads = True
+
     def __call__(self, rollouts: Rollouts) -> list[Table]:
         tables = [episode_term(group, None, "episodes") for group in rollouts]
         return [[[a * len(table) / max(len(table) - 1, 1) for a in row] for row in table] for table in tables]
