@@ -11,7 +11,7 @@ from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
-from ..core.advantages import Estimator, name_of
+from ..core.advantages import Estimator, compared, name_of
 from agentrl_wb.core.pages.blocks import (
     Block,
     Button,
@@ -249,9 +249,9 @@ class Viewer:
         return [Text(chips, "small"), note(remark)] if remark else [Text(chips, "small")]
 
     def _credit_remark(self, advantages: Sequence[float], stars: Sequence[str]) -> str:
-        if self.credit is None or self.episode is None:
+        if self.credit is None or self.place is None:
             return ""
-        if not self.episode.valid:
+        if not self._is_compared(*self.place):
             return "Training leaves this episode out, so it has no advantages."
         if len(set(map(signed, advantages))) == 1 and not any(stars):
             return f"{self.credit.label} gives every turn the advantage {signed(advantages[0])}."
@@ -280,7 +280,10 @@ class Viewer:
         return Row([text(cell) for cell in cells], self.opens(g, e), selected=number == self["episode"])
 
     def _by_turn(self, g: int, e: int) -> Sequence[float]:
-        return self.credit.by_turn[g][e] if self.credit and self.rollouts[g].episodes[e].valid else ()
+        return self.credit.by_turn[g][e] if self.credit and self._is_compared(g, e) else ()
+
+    def _is_compared(self, g: int, e: int) -> bool:
+        return e in compared(self.rollouts[g])
 
     def _marks(self, g: int, e: int) -> Marks:
         by_turn = self._by_turn(g, e)

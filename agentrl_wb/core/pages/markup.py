@@ -210,6 +210,7 @@ class _Writer:
 
     def cell(self, cell: Cell, limit: float) -> Markup:
         style = _GRID_CELL + _background(NEUTRAL if cell.value is None else tint(cell.value, limit))
+        style += "min-width:2.2em;"
         if cell.selected:
             style += "outline:2px solid;"
         if cell.marked:
