@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 import agentrl_wb as wb
+from agentrl_wb.core.pages.markup import to_html
 
 
 @wb.turn_reward
@@ -37,18 +38,26 @@ def median_seconds(work: Callable[[], object], repeats: int = 9) -> float:
     return statistics.median(times)
 
 
-def measure(episodes: int) -> tuple[float, float]:
+def one_move(rollouts: wb.Rollouts, credit: str) -> float:
+    """The time from a new weight to the page that the widget sends."""
+    lab = wb.views.reward_lab(rollouts, [0.1 * no_repeat], credit=credit)
+    return median_seconds(lambda: to_html(lab.set(no_repeat=lab["no_repeat"] + 0.01)._blocks(), live=True))
+
+
+def measure(episodes: int) -> dict[str, float]:
     rollouts = wb.rollout(wb.Random(), Wander(), tasks=episodes // 8, group_size=8)
-    rescoring = median_seconds(lambda: rollouts.score(0.1 * no_repeat).advantages(wb.credit.GiGPO()))
-    lab = wb.views.reward_lab(rollouts, [0.1 * no_repeat], credit="gigpo")
-    return rescoring, median_seconds(lambda: lab.set(no_repeat=lab["no_repeat"] + 0.01).html())
+    return {
+        "score, then GiGPO": median_seconds(lambda: rollouts.score(0.1 * no_repeat).advantages(wb.credit.GiGPO())),
+        "one move of a slider, GRPO": one_move(rollouts, "grpo"),
+        "one move of a slider, GiGPO": one_move(rollouts, "gigpo"),
+    }
 
 
 def main() -> None:
     small, large = measure(1000), measure(10_000)
     print("| Work | 1,000 episodes | 10,000 episodes | Ratio |\n|---|---|---|---|")
-    for name, first, second in zip(("score, then GiGPO", "one move of a slider"), small, large, strict=True):
-        print(f"| {name} | {first:.2f} s | {second:.2f} s | {second / first:.1f} |")
+    for name in small:
+        print(f"| {name} | {small[name]:.2f} s | {large[name]:.2f} s | {large[name] / small[name]:.1f} |")
 
 
 if __name__ == "__main__":

@@ -7,123 +7,189 @@ __all__ = ['RewardLab', 'reward_lab']
 
 # %% ../../nbs/views/09_weights.ipynb #71b7eaaf
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
-from matplotlib.figure import Figure
-
-from ..core.advantages import Estimator, name_of
-from ..core.html import render
+from ..analysis.labels import labelled
+from ..core.advantages import Estimator
+from ..core.pages.blocks import Block, Button, Span, Style, Text, Toolbar, heading, note
+from ..core.pages.colours import NEUTRAL
+from ..core.pages.controls import Control, Weight
 from ..core.records import Group
 from ..core.rollouts import Rollouts
 from ..core.scoring import Reward, check_rewards
+from ..core.shaping import weights_text
 from ..core.util.errors import UsageError
+from ..core.util.garbage import collection_paused
 from ..credit import make
-from ..credit.statistics import Table
-from .heatmap import Panel, grid, grid_figure, verdict
-from .view import Control, View, as_rollouts, pages
+from .credit_paging import PagedPanels
+from .credit_panels import Panel, left_out, not_compared
+from .reward_changes import Changes, Outcome
+from .reweighting import Reweighting
+from .view import as_rollouts
+from .viewer import Credit
 
-# %% ../../nbs/views/09_weights.ipynb #0c921c13
-def _weighted(unit: Rollouts, weights: dict[str, float]) -> Rollouts:
-    rollouts = unit.visible()
-    for turn in (turn for episode in rollouts.episodes for turn in episode.turns):
-        for rewards in (turn.rewards, *(call.rewards for call in turn.calls)):
-            rewards.update({name: weights.get(name, 0.0) * value for name, value in rewards.items()})
-    return rollouts
-
-
-def _ranks(group: Group) -> list[int]:
-    """1 for the best. Equal returns share a rank, and an episode that is left out has 0."""
-    returns = [round(episode.reward, 10) if episode.valid else None for episode in group.episodes]
-    order = sorted((value for value in returns if value is not None), reverse=True)
-    return [0 if value is None else order.index(value) + 1 for value in returns]
-
-
-def _sign(value: float) -> int:
-    return (value > 1e-9) - (value < -1e-9)
-
-
-class _Outcome:
-    def __init__(self, unit: Rollouts, weights: dict[str, float], estimator: Estimator) -> None:
-        self.weights, self.rollouts = weights, _weighted(unit, weights)
-        self.ranks = [_ranks(group) for group in self.rollouts]
-        self.advantages: list[Table] = self.rollouts.advantages(estimator)
-
-
-_SUMMARY = """\
-<p>With {% for name, weight in weights.items() %}
-{{ " + " if not loop.first }}{{ "%.3g" | format(weight) }} {{ name }}{% endfor %}:
-<b>{{ reranked | length }} of {{ episodes }} episodes change rank</b>, and
-<b>{{ flipped | length }} of {{ turns }} turns change sign</b>{% if woken %} ({{ woken }} of them from 0){% endif %}.
-{% if changed %}<small style="opacity:.7">See page{{ "s" if changed[1:] }} {{ changed[:12] | join(", ") }}
-{{- " and more" if changed[12:] }}.</small>{% endif %}
-</p><p><b>Group {{ g }}</b>, task {{ task.id }}</p>"""
+_MOST_PAGES = 12  # of those that changed, so many are named
 
 # %% ../../nbs/views/09_weights.ipynb #b6474f4e
-class RewardLab(View):
-    """The controls are `page`, and a weight for each reward by its name. "env" is the environment's."""
+def _remarks(reweighting: Reweighting, rewards: list[Reward]) -> list[str]:
+    recorded = reweighting.recorded
+    remarks = []
+    if rewards and recorded != {"env": 1.0}:
+        remarks.append(
+            f"These rollouts were scored with {weights_text(recorded)}. The rewards that you passed replace that. "
+            "To keep a reward, pass it too."
+        )
+    for reward in rewards:
+        if any(map(callable, reward.factors)):
+            remarks.append(f"The weight of {reward.name} is a schedule. Its slider starts at the value for step 0.")
+    if reweighting.scores_again:
+        remarks.append("A reward reads the other rewards, so each move scores all episodes again.")
+    for name, weight in ({} if rewards else recorded).items():
+        if weight is None:
+            remarks.append(f"No single weight is known for {name}, so its number is a factor on the recorded values.")
+        elif weight == 0 and name != "env":
+            remarks.append(f"{name} was recorded with weight 0, so its values are lost. Pass it as a reward to try it.")
+    return remarks
 
+
+def _slider(name: str, weight: float) -> Weight:
+    reach = min(10 * abs(weight), max(2 * abs(weight), 1.0))
+    return Weight(weight, reach or 1.0, label=name)
+
+
+def _rank_remarks(old_ranks: list[int], new_ranks: list[int]) -> dict[int, str]:
+    remarks = {}
+    for e, (old, new) in enumerate(zip(old_ranks, new_ranks, strict=True)):
+        if not new:
+            remarks[e] = "lost" if old else "left out"
+        elif old in (0, new):
+            remarks[e] = f"rank {new}"
+        else:
+            remarks[e] = f"rank {new} " + ("\u25b2" if new < old else "\u25bc")
+    return remarks
+
+# %% ../../nbs/views/09_weights.ipynb #d4150965
+class RewardLab(PagedPanels):
+    """The controls are a weight for each reward by its name, `page`, and the viewer's. "env" is the environment's."""
+
+    @collection_paused()
     def __init__(self, rollouts: Rollouts, rewards: list[Reward], credit: Estimator | str) -> None:
-        self._unit = rollouts.score(*(replace(reward, factors=()) for reward in rewards)) if rewards else rollouts
-        found = (name for episode in self._unit.episodes for turn in episode.turns for name in turn.rewards)
-        weights = dict.fromkeys(["env", *found], 1.0) | {reward.name: float(reward.weight(0)) for reward in rewards}
-        if "page" in weights:
-            raise UsageError("The reward lab has a control called 'page'. Give that reward another name=.")
-        self._names, self._estimator, self._pages = list(weights), make(credit), pages(rollouts, episodes=16, turns=12)
-        self._before = self._latest = _Outcome(self._unit, {"env": 1.0}, self._estimator)
-        sliders = {name: Control(w, reach=min(10 * abs(w), max(2 * abs(w), 1)) or 1) for name, w in weights.items()}
-        super().__init__()
-        self._controls = sliders | {"page": Control(0, count=len(self._pages))}
+        ((self._label, self._estimator),) = labelled([make(credit)]).items()
+        self._reweighting = Reweighting(rollouts, rewards)
+        self._remarks = _remarks(self._reweighting, rewards)
+        self._sliders: dict[str, Control] = {name: _slider(name, w) for name, w in self._reweighting.start.items()}
+        self._before = self._outcome(rollouts.score())
+        self._weigh()
+        super().__init__(self._changes.now.rollouts, self._changes.now.credit, self._sliders)
+        self._changed_pages = self._find_changed_pages()
 
     @property
     def reranked(self) -> list[tuple[int, int]]:
-        """The (group, episode) of each episode whose rank is not what the environment's reward gives it."""
-        pairs = enumerate(zip(self._before.ranks, self._now().ranks, strict=True))
-        return [(g, e) for g, (old, new) in pairs for e in range(len(old)) if old[e] != new[e]]
+        """The (group, episode) of each episode whose rank is not what the environment's reward gives it.
+
+        That includes an episode that a reward leaves unscored, since it loses its rank.
+        """
+        return list(self._changes.reranked)
 
     @property
     def flipped(self) -> list[tuple[int, int, int]]:
         """The (group, episode, turn) of each advantage that changes between negative, zero and positive."""
-        old, new = self._before.advantages, self._now().advantages
-        places = ((g, e, t) for g, table in enumerate(old) for e, row in enumerate(table) for t in range(len(row)))
-        return [(g, e, t) for g, e, t in places if _sign(old[g][e][t]) != _sign(new[g][e][t])]
+        return list(self._changes.flipped)
 
-    def figure(self) -> Figure:
-        return grid_figure(*self._parts(self.flipped))
+    def _weights(self) -> dict[str, Any]:
+        return {name: slider.value for name, slider in self._sliders.items()}
 
-    def _now(self) -> _Outcome:
-        if (weights := {name: self[name] for name in self._names}) != self._latest.weights:
-            self._latest = _Outcome(self._unit, weights, self._estimator)
-        return self._latest
+    def _outcome(self, scored: Rollouts) -> Outcome:
+        return Outcome(scored, Credit(scored, self._estimator, self._label))
 
-    def _parts(self, flipped: list[tuple[int, int, int]]) -> tuple[Any, list[Panel], dict[int, str]]:
-        (g, rows, _), before, now = (page := self._pages[self["page"]]), self._before, self._now()
-        heads = {}
-        for e in rows:
-            old, new = before.ranks[g][e], now.ranks[g][e]
-            rank = f"rank {old}" + (f" {'▲' if new < old else '▼'} {new}" if new != old else "")
-            heads[e] = f"{e}\u2002{verdict(now.rollouts[g].episodes[e])}\u2002{rank if old else ''}"
-        name, marked = name_of(self._estimator), {(e, t) for group, e, t in flipped if group == g}
-        changed = Panel(f"{name}, your weights", now.advantages[g], "underlined: new sign", marked=marked)
-        return page, [Panel(f"{name}, env alone", before.advantages[g]), changed], heads
+    @collection_paused()
+    def _weigh(self) -> None:
+        try:
+            now = self._outcome(self._reweighting.scored(self._weights()))
+        except OverflowError:
+            raise UsageError(
+                f"The returns overflow with {weights_text(self._weights())}. Use smaller weights."
+            ) from None
+        self._changes = Changes(self._before, now)
 
-    def _render(self) -> str:
-        reranked, flipped, now = self.reranked, self.flipped, self._now()
-        page, panels, heads = self._parts(flipped)
-        touched, group = {*reranked, *((g, e) for g, e, _ in flipped)}, now.rollouts[page[0]]
-        summary = render(
-            _SUMMARY,
-            **{"weights": now.weights, "reranked": reranked, "flipped": flipped, "g": page[0], "task": group.task},
-            episodes=len(now.rollouts.episodes),
-            turns=sum(len(episode.turns) for episode in now.rollouts.episodes),
-            woken=sum(not _sign(self._before.advantages[g][e][t]) for g, e, t in flipped),
-            changed=[n for n, (g, rows, _) in enumerate(self._pages) if any((g, e) in touched for e in rows)],
+    def _moved(self, name: str) -> None:
+        if name in self._sliders:
+            self._reweigh()
+        else:
+            super()._moved(name)
+
+    def _reweigh(self) -> None:
+        self._weigh()
+        self._viewer.load(self._changes.now.rollouts, self._changes.now.credit)
+        self._changed_pages = self._find_changed_pages()
+
+    def _restore(self, values: dict[str, Any]) -> None:
+        """All weights go back at once, since the refused one would fail again."""
+        if any(slider.value != values[name] for name, slider in self._sliders.items()):
+            for name, slider in self._sliders.items():
+                slider.value = values[name]
+            self._reweigh()
+        super()._restore(values)
+
+    def _blocks(self) -> list[Block]:
+        blocks: list[Block] = [heading(weights_text(self._weights()), "against env alone"), Toolbar(self._sliders)]
+        blocks += map(note, self._remarks)
+        return [*blocks, *self._changes.blocks(), *self._page_links(), *super()._blocks()]
+
+    def _find_changed_pages(self) -> list[int]:
+        places = [*((g, e, 0) for g, e in self._changes.reranked), *self._changes.flipped]
+        return sorted({self._page_of(*place) for place in places}) if len(self._pages) > 1 else []
+
+    def _page_links(self) -> list[Block]:
+        spans = [Span("Pages with changes: ", "muted")]
+        for page in self._changed_pages[:_MOST_PAGES]:
+            style: Style = "chosen chip" if page == self._page.value else "chip"
+            spans.append(Span(str(page), style, NEUTRAL, sets=self._to_page(page)))
+        if len(self._changed_pages) > _MOST_PAGES:
+            spans.append(Span(f"and {len(self._changed_pages) - _MOST_PAGES:,} more", "muted"))
+        return [Text(spans, "small")] if self._changed_pages else []
+
+    def _pager(self) -> Toolbar:
+        pager = super()._pager()
+        if not pager.buttons:
+            return pager
+        earlier = max((page for page in self._changed_pages if page < self._page.value), default=None)
+        later = min((page for page in self._changed_pages if page > self._page.value), default=None)
+        jumps = [Button("Previous change", self._to_page(earlier)), Button("Next change", self._to_page(later))]
+        return Toolbar(pager.controls, [*pager.buttons, *jumps])
+
+    def _panels(self, g: int) -> list[Panel]:
+        before = self._before
+        now = self._changes.now
+        marked = {(e, t) for group, e, t in self._changes.flipped if group == g}
+        env_alone = Panel(
+            f"{self._label}, env alone",
+            before.advantages[g],
+            not_compared(before.rollouts[g]),
+            row_remarks=_rank_remarks(before.ranks[g], before.ranks[g]),
         )
-        return summary + grid(group, page, panels, heads, self._picked)
+        yours = Panel(
+            f"{self._label}, your weights",
+            now.advantages[g],
+            not_compared(now.rollouts[g]),
+            "underlined: new sign" if marked else "",
+            marked=marked,
+            row_remarks=_rank_remarks(before.ranks[g], now.ranks[g]),
+        )
+        return [env_alone, yours]
+
+    def _left_out_notes(self, g: int, rows: range) -> list[Block]:
+        causes = {
+            "env alone": left_out(self._before.rollouts[g], rows),
+            "your weights": left_out(self._changes.now.rollouts[g], rows),
+        }
+        if len(set(causes.values())) == 1:
+            return super()._left_out_notes(g, rows)
+        return [note(f"With {weighting}, {words}.") for weighting, words in causes.items() if words]
 
 
 def reward_lab(
     rollouts: Rollouts | Group, rewards: Iterable[Reward] = (), *, credit: Estimator | str = "grpo"
 ) -> RewardLab:
-    """A slider for the weight of each of `rewards`; without any, for a factor on each that `rollouts` already hold."""
+    """A slider for the weight of each of `rewards`; without any, for each reward that `rollouts` already hold."""
     return RewardLab(as_rollouts(rollouts), check_rewards(rewards), credit)
