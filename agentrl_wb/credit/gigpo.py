@@ -14,7 +14,7 @@ from ..core.activity import note_activity
 from ..core.records import Group
 from ..core.rollouts import Rollouts
 from ..core.util.errors import check_name, check_range
-from .states import Cluster, Key, check_key, equal_states, unmatched
+from .states import Cluster, Key, check_key, equal_states, quickly_hashable, unmatched
 from .statistics import Table, episode_term, normalize, rewards_of, to_go
 
 # %% ../../nbs/credit/07_gigpo.ipynb #a9d2e251
@@ -106,5 +106,6 @@ class GiGPO(TwoLevel):
         return not callable(self.key)
 
     def _clusters(self, rollouts: Rollouts) -> list[list[Cluster]]:
-        found, threshold = (equal_states(group, self.key) for group in rollouts), self.similarity_threshold
-        return [list(equal.values()) if threshold is None else _merge_similar(equal, threshold) for equal in found]
+        if self.similarity_threshold is None:
+            return [list(equal_states(group, self.key, quickly_hashable).values()) for group in rollouts]
+        return [_merge_similar(equal_states(group, self.key), self.similarity_threshold) for group in rollouts]

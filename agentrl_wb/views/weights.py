@@ -24,7 +24,7 @@ from ..credit import make
 from .credit_paging import PagedPanels
 from .credit_panels import Panel, left_out, not_compared
 from .reward_changes import Changes, Outcome
-from .reweighting import Reweighting
+from .reweighting import Reweighting, env_alone
 from .view import as_rollouts
 from .viewer import Credit
 
@@ -78,7 +78,7 @@ class RewardLab(PagedPanels):
         self._reweighting = Reweighting(rollouts, rewards)
         self._remarks = _remarks(self._reweighting, rewards)
         self._sliders: dict[str, Control] = {name: _slider(name, w) for name, w in self._reweighting.start.items()}
-        self._before = self._outcome(rollouts.score())
+        self._before = self._outcome(env_alone(rollouts))
         self._weigh()
         super().__init__(self._changes.now.rollouts, self._changes.now.credit, self._sliders)
         self._changed_pages = self._find_changed_pages()
@@ -162,7 +162,7 @@ class RewardLab(PagedPanels):
         before = self._before
         now = self._changes.now
         marked = {(e, t) for group, e, t in self._changes.flipped if group == g}
-        env_alone = Panel(
+        plain = Panel(
             f"{self._label}, env alone",
             before.advantages[g],
             not_compared(before.rollouts[g]),
@@ -176,7 +176,7 @@ class RewardLab(PagedPanels):
             marked=marked,
             row_remarks=_rank_remarks(before.ranks[g], now.ranks[g]),
         )
-        return [env_alone, yours]
+        return [plain, yours]
 
     def _left_out_notes(self, g: int, rows: range) -> list[Block]:
         causes = {

@@ -153,3 +153,16 @@ def test_the_figure_has_the_numbers_and_says_which_truth():
     figure = wb.views.credit(rollouts, ["rloo"], truth=truth).set(page=1).figure()
     drawn = {axes.get_title(): axes.images[0].get_array().tolist() for axes in figure.axes}
     assert drawn == {"Truth over tasks": truth.advantages[1], "RLOO": rollouts.advantages(wb.credit.RLOO())[1]}
+
+
+@pytest.mark.filterwarnings("error")
+def test_text_stays_text(tmp_path):
+    markup = '"><script>x</script>$x^$ {{ 1 }}\ud800'
+    turn = {"observation": markup, "action": markup}
+    episodes = [{"turns": [turn, {"action": call(markup[:-1], q=markup)}] * 2, "reward": reward} for reward in (0, 1)]
+    rollouts = wb.Rollouts.from_dict({"groups": [{"task": markup, "episodes": episodes}]})
+    reward = wb.episode_reward(lambda episode: episode.reward or None, name=markup)
+    for view in (wb.views.credit(rollouts, {markup: "gigpo"}), wb.views.reward_lab(rollouts, [reward])):
+        view.set(episode=1, turn=1).save(tmp_path / "view.svg")
+        for page in (view.html(), view.widget().html):
+            assert "<script>" not in page and "&lt;script&gt;" in page

@@ -121,7 +121,7 @@ def test_a_reward_is_computed_once_unless_it_reads_the_others(courier):
     judge = wb.rewards.Judge(wb.Scripted(lambda messages, choices: asked.append(1) or (choices or ["1"])[0]), "Good?")
     lab = wb.views.reward_lab(courier[:1], [COST, judge])
     count = len(asked)
-    assert "again" not in words(lab.set(env=2, step_cost=0.3)) and len(asked) == count > 0
+    assert "each move" not in words(lab.set(env=2, step_cost=0.3)) and len(asked) == count > 0
 
     half = wb.episode_reward(lambda episode: episode.reward / 2, name="half")
     lab = wb.views.reward_lab(courier, [COST, half], credit="drgrpo").set(env=2, step_cost=0.3, page=1)
