@@ -17,7 +17,7 @@ from ..core.util.garbage import collection_paused
 from ..stores.state import stateful, unchanged
 from .belonging import check_truth
 from .credit_paging import PagedPanels
-from .credit_panels import Panel, not_compared, verdict  # noqa: F401
+from .credit_panels import Panel, not_compared
 from .view import View, as_rollouts
 from .viewer import Credit
 
