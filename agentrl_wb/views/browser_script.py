@@ -182,7 +182,7 @@ STYLE = """
 .wb-toolbar textarea { flex: 1 }
 .wb-toolbar input[type=text] { width: 7em }
 .wb-toolbar input[type=number] { width: 3.6em }
-.wb-toolbar input[type=range] + input { width: 5em }
+.wb-toolbar input[type=range] + input { width: 6.2em }
 .wb-toolbar input[type=range] { accent-color: #1482cd; width: 11em }
 .wb-toolbar button { cursor: pointer }
 .wb-toolbar button[aria-disabled] { opacity: .4; cursor: default }
