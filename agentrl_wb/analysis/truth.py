@@ -25,8 +25,10 @@ from ..core.sampler import Sampler, Sampling, check_sampler
 from ..core.scoring import Reward, check_rewards
 from ..core.util.errors import UsageError, check_count, check_name, log
 from ..core.util.plain import to_plain
+from ..core.util.progress import working
 from ..core.util.seeds import derive_seed
 from ..core.util.watchdog import Watchdog
+from ..core.util.work import counted
 from ..credit.statistics import Table
 from ..sampling.collect import EpisodeSpec
 from ..sampling.replaying import replay
@@ -165,7 +167,7 @@ def credit_of(
 ) -> TrueCredit:
     """True credit from each group's tree, or else by branching: for the group's own task, or over `population`."""
     exact, reasons, tables = _Exact(policy, spec, scorer, max_nodes), list[str](), []
-    for index, group in enumerate(rollouts):
+    for index, group in enumerate(counted(rollouts, len(rollouts), "groups")):
         played = Group([episode for episode in group.episodes if not episode.failed])
         try:
             rows = iter([exact.credit(episode, population) for episode in played.episodes])
@@ -182,6 +184,7 @@ def credit_of(
     return TrueCredit(advantages, stderr, values, "tasks" if population else "task", reasons)
 
 # %% ../../nbs/analysis/06_truth.ipynb #745ab310
+@working("true_credit")
 @within(evaluating=True)
 def true_credit(
     policy: Sampler,

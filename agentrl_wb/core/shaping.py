@@ -17,16 +17,22 @@ from .records import Call, Episode, Group, Turn, remember_weights, weights_of
 from .scoring import Batched, Reward, as_score, check_rewards, one_each
 from .util.errors import UsageError
 from .util.watchdog import Timeout, Watchdog
+from .util.work import counted
 
 # %% ../../nbs/core/09_shaping.ipynb #0114cf24
 def _episodes(groups: Sequence[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]
 
 
+def _counted_episodes(groups: Sequence[Group]) -> Iterator[Episode]:
+    episodes = _episodes(groups)
+    return counted(episodes, len(episodes), "episodes scored")
+
+
 def _episode_values(level: str, function: Callable[..., Any], batch: Sequence[Group], source: str) -> list[Any]:
     """One value for each episode, from a function of an episode, of a group or of the batch."""
     if level == "episode":
-        return [function(episode) for episode in _episodes(batch)]
+        return [function(episode) for episode in _counted_episodes(batch)]
     by_group = map(function, batch) if level == "group" else one_each(function(batch), len(batch), source, "group")
     values: list[Any] = []
     for group, group_values in zip(batch, by_group, strict=True):
@@ -42,18 +48,17 @@ def _placed_values(
     level: str, function: Callable[..., Any], batch: Sequence[Group], source: str
 ) -> Iterator[_PlacedValue]:
     """Each value of `function` on `batch`, after the episode, the turn and the call that it belongs to."""
-    episodes = _episodes(batch)
     if level == "call":
-        for episode in episodes:
+        for episode in _counted_episodes(batch):
             for turn in episode.turns:
                 for call in turn.calls:
                     yield episode, turn, call, function(call, turn, episode)
     elif level == "turn":
-        for episode in episodes:
+        for episode in _counted_episodes(batch):
             for turn in episode.turns:
                 yield episode, turn, None, function(turn, episode)
     else:
-        for episode, value in zip(episodes, _episode_values(level, function, batch, source), strict=True):
+        for episode, value in zip(_episodes(batch), _episode_values(level, function, batch, source), strict=True):
             last_turn = episode.turns[-1] if episode.turns else None
             yield episode, last_turn, None, value
 

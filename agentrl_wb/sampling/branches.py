@@ -20,6 +20,7 @@ from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler, Sampling, check_sampler
 from ..core.scoring import Reward, check_rewards
 from ..core.util.errors import UsageError, check_count
+from ..core.util.progress import working
 from ..core.util.seeds import derive_seed
 from ..core.util.watchdog import Watchdog
 from ..run_folder.rebuilding import alike
@@ -166,6 +167,7 @@ def _is_the_runs(env: Env) -> bool:
     return type(env) is type(own) and alike(env, own)
 
 # %% ../../nbs/sampling/12_branches.ipynb #7d302990
+@working("branch")
 def branch(
     policy: Sampler,
     env: Env,

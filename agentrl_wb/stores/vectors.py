@@ -15,6 +15,7 @@ import numpy as np
 
 from ..core.context import current
 from ..core.util.errors import FormatError, UsageError, extra
+from ..core.util.library_bars import without_widgets
 from .database import Database
 from .keywords import Hits
 
@@ -23,6 +24,7 @@ DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 # %% ../../nbs/stores/03_vectors.ipynb #9dbab75b
 @cache
+@without_widgets("Embedder")
 def _model(name: str) -> Any:
     no_hub_kernels = {"use_kernels": False, "attn_implementation": None}  # None overrides the model's configuration
     package = extra("sentence_transformers", "embeddings")

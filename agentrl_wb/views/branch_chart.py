@@ -20,8 +20,8 @@ from matplotlib import colormaps, rcParams
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import Normalize, to_hex
 
+from ..core.pages.action_lines import action_line, one_line
 from ..core.pages.blocks import Chart
-from ..core.pages.replies import action_line, one_line
 from ..core.records import Episode, Group
 from .branch_graph import Edge, Graph, Visit, distances
 from .paper.measuring import Font, text_width

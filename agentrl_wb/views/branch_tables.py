@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ..core.pages.action_lines import action_line
 from ..core.pages.blocks import Row, Sets, Span, Table, Text, text
-from ..core.pages.replies import action_line, call_spans, words_and_calls
+from ..core.pages.replies import call_spans, words_and_calls
 from ..core.pages.windows import observed_texts
 from ..core.records import Group, Turn
 from .branch_chart import Scale, code, state_text

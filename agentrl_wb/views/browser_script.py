@@ -179,6 +179,7 @@ STYLE = """
 .wb-toolbar label:has(textarea) { flex: 1 1 100% }
 .wb-toolbar :is(button, select, textarea, input:not([type=range])) { font: inherit; color: inherit; padding: 2px 7px;
   background: var(--jp-layout-color1, transparent); border: 1px solid #8887; border-radius: 4px }
+.wb-toolbar select { max-width: 24em }
 .wb-toolbar textarea { flex: 1 }
 .wb-toolbar input[type=text] { width: 7em }
 .wb-toolbar input[type=number] { width: 3.6em }

@@ -17,6 +17,7 @@ from ..analysis.evaluation import success_rate
 from ..analysis.returns import Scorer
 from ..core.context import within
 from ..core.env import Env
+from ..core.pages.action_lines import action_line, one_line
 from agentrl_wb.core.pages.blocks import (
     Block,
     Bubble,
@@ -34,7 +35,6 @@ from agentrl_wb.core.pages.blocks import (
 )
 from ..core.pages.colours import NEUTRAL, signed
 from ..core.pages.controls import Index, Menu, Words
-from ..core.pages.replies import action_line, one_line
 from ..core.records import Episode, Group, Turn
 from ..core.rollouts import Rollouts
 from ..core.sampler import Sampler, check_sampler

@@ -16,6 +16,7 @@ from agentrl_wb.core.pages.blocks import (
     Columns,
     Fold,
     Grid,
+    Section,
     Sets,
     Span,
     Text,
@@ -29,8 +30,9 @@ from ..core.rollouts import Rollouts
 from ..core.text import observation_text
 from .action_labels import action_labels
 from .credit_panels import Panel, Sheet, action_block, left_out, panel_blocks, training_notes
+from .shown_credit import Credit
 from .view import View, pages
-from .viewer import Credit, Viewer
+from .viewer import Viewer
 
 EPISODES = 16
 TURNS = 12
@@ -111,12 +113,14 @@ class PagedPanels(View):
         g, rows, _ = self._pages[self._page.value]
         sheet = self._sheet()
         panels = self._panels(g)
-        actions = action_block(sheet)
+        actions = action_block(sheet, panels[-1])
         maps = Columns([panel_blocks(sheet, panel) for panel in panels])
         blocks = [*self._header(g, sheet), self._pager()]
-        blocks += [Columns([[actions], [maps]])] if isinstance(actions, Grid) else [actions, maps]
+        blocks.append(Columns([[actions], [maps]]) if isinstance(actions, Grid) else maps)
         blocks.append(note("Episodes by turns. Blue is made more likely, orange less. \u2713 success, \u2717 failure."))
         blocks += [*self._left_out_notes(g, rows), *training_notes(sheet)]
+        if not isinstance(actions, Grid):
+            blocks.append(Section([actions], scrolls=True))
         return [*blocks, *self._open_turn(panels), self._list()]
 
     def _sheet(self) -> Sheet:

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..core.advantages import compared
+from ..core.pages.action_lines import LEFT_TO_RIGHT
 from ..core.pages.blocks import Block, Cell, Grid, Row, Sets, Span, Style, Table, Text, note
 from ..core.pages.colours import NEUTRAL, ZERO, colour_key, largest, signed, tint
 from ..core.records import Episode, Group, Turn
-from .action_labels import LEFT_TO_RIGHT, display_width
+from .action_labels import display_width
 
 NO_NUMBER = "\u2013"
 _GRID_WIDTH = 90  # the columns of text that fit in a narrow window
@@ -127,26 +128,30 @@ def _action_grid(sheet: Sheet) -> Grid:
     return sheet.grid("Actions", names, cells, 0.0, "after each episode's outcome and return")
 
 
-def _action_row(sheet: Sheet, e: int) -> Row:
+def _action_row(sheet: Sheet, panel: Panel, e: int) -> Row:
     episode = sheet.group.episodes[e]
     spans = [Span(LEFT_TO_RIGHT)]  # or a first action in Arabic would turn the whole line round
     for t, turn in sheet.turns(e):
         style: Style = "chosen chip" if (e, t) == sheet.selected else "chip"
         label = f"{t}: {sheet.labels[turn.action]}"
-        spans.append(Span(label, style, NEUTRAL, sets=sheet.opens(e, t)))
+        value = _cell(sheet, panel, e, t, turn).value
+        fill = tint(value, 1.5 * panel.limit) if value else NEUTRAL
+        spans.append(Span(label, style, fill, sets=sheet.opens(e, t)))
     if not sheet.turns(e):
         spans.append(Span(f"ended at turn {len(episode.turns) - 1}" if episode.turns else "no turns", "muted"))
     return Row([Text([Span(str(e))], "small"), Text([Span(verdict(episode))], "small"), Text(spans, "small")])
 
 
-def action_block(sheet: Sheet) -> Grid | Table:
+def action_block(sheet: Sheet, panel: Panel) -> Grid | Table:
+    """The actions of `sheet`. Those that run on in lines take their colours from `panel`."""
     widths = dict.fromkeys(sheet.columns, 0)
     for e in sheet.rows:
         for t, turn in sheet.turns(e):
             widths[t] = max(widths[t], display_width(sheet.labels[turn.action]) + 2)
     if sum(widths.values()) <= _GRID_WIDTH:
         return _action_grid(sheet)
-    return Table(("ep.", "return", "actions, by turn"), [_action_row(sheet, e) for e in sheet.rows], (5, 10.5, 84.5))
+    head = ("ep.", "return", f"actions by turn, tinted as in \u201c{panel.title}\u201d")
+    return Table(head, [_action_row(sheet, panel, e) for e in sheet.rows], (5, 10.5, 84.5))
 
 # %% ../../nbs/views/07_credit_panels.ipynb #22ec65f8
 def _cause(episode: Episode) -> str:

@@ -18,8 +18,8 @@ from ..stores.state import stateful, unchanged
 from .belonging import check_truth
 from .credit_paging import PagedPanels
 from .credit_panels import Panel, not_compared
+from .shown_credit import Credit
 from .view import View, as_rollouts
-from .viewer import Credit
 
 # %% ../../nbs/views/07_heatmap.ipynb #48132920
 @collection_paused()

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 from unicodedata import east_asian_width
 
+from ..core.pages.action_lines import action_line, one_line
 from agentrl_wb.core.pages.blocks import (
     Block,
     Bubble,
@@ -29,7 +30,6 @@ from ..core.pages.colours import NEUTRAL, tint
 from ..core.pages.folding import highlighted
 from ..core.pages.listing import error_blocks
 from ..core.pages.messages import Bubbles
-from ..core.pages.replies import action_line, one_line
 from ..core.pages.transcript import Marks, transcript
 from ..core.pages.windows import observed_texts, turn_ranges
 from ..core.records import Call, Episode, Group, Observation

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..agents.seats import seat_of
-from ..core.pages.transcript import acting_call
+from ..core.pages.dropped import acting_call
 from ..core.pages.windows import content_of
 from ..core.records import Call, Turn
 from ..core.reports import MEMORY, MEMORY_CALLS, reported, role_of

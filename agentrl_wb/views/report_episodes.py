@@ -13,11 +13,12 @@ from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from ..core.html import render
+from ..core.pages.action_lines import action_line
 from ..core.pages.blocks import note
+from ..core.pages.credit_marks import MOST_BLAME, MOST_CREDIT, credit_marks
 from ..core.pages.listing import error_blocks
 from ..core.pages.markup import to_html
-from ..core.pages.replies import action_line
-from ..core.pages.transcript import MOST_BLAME, MOST_CREDIT, Marks, credit_marks, transcript
+from ..core.pages.transcript import Marks, transcript
 from ..core.records import Episode
 from .episode_filters import KINDS, ORDERS
 from .viewer import census, ending

@@ -13,7 +13,7 @@ from ..core.advantages import compared
 from ..core.pages.blocks import Block, Span, counted, text
 from ..core.records import Group
 from ..core.rollouts import Rollouts
-from .viewer import Credit
+from .shown_credit import Credit
 
 _ROUNDING = 1e-9  # a smaller advantage has no sign
 

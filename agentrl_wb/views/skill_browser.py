@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
+from ..core.pages.action_lines import one_line
 from agentrl_wb.core.pages.blocks import (
     Block,
     Bubble,
@@ -33,7 +34,6 @@ from agentrl_wb.core.pages.blocks import (
 from ..core.pages.colours import ZERO, colour_key, largest, signed, tint
 from ..core.pages.controls import Bound, Index, Menu, Words
 from ..core.pages.folding import highlighted
-from ..core.pages.replies import one_line
 from ..core.util.errors import UsageError, WorkbenchError, check_count
 from ..stores.entries import Entry
 from ..stores.memory import MemoryStore

@@ -24,7 +24,7 @@ from ..run_folder.differences import FUNCTION, differences
 from ..run_folder.fingerprint import describe
 from ..run_folder.rebuilding import constructed
 from .saved_run import SavedRun
-from .viewer import Credit
+from .shown_credit import Credit
 
 _STATELESS = (
     "GRPO DrGRPO RLOO ReinforcePP GiGPO RewardFlow ECHO CWGRPO SPO SCPO TStar AReW PathRouter PerPosition ByVariant"

@@ -25,8 +25,8 @@ from .credit_paging import PagedPanels
 from .credit_panels import Panel, left_out, not_compared
 from .reward_changes import Changes, Outcome
 from .reweighting import Reweighting, env_alone
+from .shown_credit import Credit
 from .view import as_rollouts
-from .viewer import Credit
 
 _MOST_PAGES = 12  # of those that changed, so many are named
 

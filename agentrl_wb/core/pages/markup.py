@@ -225,7 +225,8 @@ class _Writer:
             row_name = element("td", name, style=f"{label}text-align:left")
             rows.append(element("tr", row_name, *(self.cell(cell, grid.limit) for cell in cells), style=_NO_STRIPE))
         style = f"{_TABLE}font-size:0.88em;border-collapse:separate;border-spacing:2px;table-layout:auto"
-        title = self.paragraph(Text([Span(grid.title, "bold"), Span(f"  {grid.remark}", "muted")]))
+        gap = "  " if grid.title else ""
+        title = self.paragraph(Text([Span(grid.title, "bold"), Span(gap + grid.remark, "muted")]))
         return element("div", title, element("table", *rows, style=style), style="max-width:100%;overflow-x:auto")
 
 # %% ../../../nbs/core/pages/05_markup.ipynb #f53d880d

@@ -40,15 +40,17 @@ def _addition(text: str) -> list[Span]:
     return [span for span in spans if span.text]
 
 # %% ../../../nbs/core/pages/08_messages.ipynb #aa1cb35e
+def _is_laid_out(line: str) -> bool:
+    """Whether `line` is indented or padded, or has more signs than letters."""
+    start = line[:80]
+    return "  " in start or 2 * sum(map(str.isalpha, start)) < len(start)
+
+
 def _is_drawing(content: str) -> bool:
     """Whether `content` is a board, a table or code, whose columns should line up."""
     lines = content.split("\n", 20)[:20]
-    laid_out = [
-        line for line in lines if "  " in line or (line and 2 * sum(map(str.isalpha, line[:80])) < len(line[:80]))
-    ]
-    return len(laid_out) > 1 or (
-        len(lines) > 2 and len({len(line) for line in lines[1:-1]}) == 1 and " " not in lines[1]
-    )
+    rows = [line for line in lines if line.isascii() and line.isupper() and " " not in line]  # a board of letters
+    return sum(map(_is_laid_out, lines)) > 1 or len(rows) > 2
 
 
 @dataclass(frozen=True)

@@ -35,25 +35,34 @@ def last_place(text: str, prompt: str, start: int, stop: int) -> int:
     return place
 
 
-def _first_of_all(texts: Sequence[str], prompt: str, start: int, stop: int) -> int:
-    """Where the first of `texts` stands, if all of them are in this stretch of `prompt`; or -1."""
-    places = [last_place(text, prompt, start, stop) for text in texts]
-    return min(places, default=stop)
+def _places(texts: Sequence[str], prompt: str, stop: int) -> list[int] | None:
+    """Where each of `texts` last stands before `stop`, or None if one of them does not."""
+    places = [last_place(text, prompt, 0, stop) for text in texts]
+    return None if -1 in places else places
 
 
 def missing_turns(observations: Sequence[Observation], messages: Sequence[Message]) -> list[int]:
     """The indices of the `observations` that `messages` do not hold."""
     prompt = "\n".join(content_of(message) for message in messages if message["role"] != "assistant")
     missing = []
+    found: list[str] = []
     stop = len(prompt)
     for index in reversed(range(len(observations))):
         texts = observed_texts(observations[index])
-        place = _first_of_all(texts, prompt, 0, stop)
-        if place >= 0:
-            stop = place
-        elif index > 0 or _first_of_all(texts, prompt, 0, len(prompt)) < 0:  # the task may have been moved
+        places = _places(texts, prompt, stop)
+        if places is not None:
+            stop = min(places, default=stop)
+            found += texts
+        elif index > 0 or not _are_left_over(texts, prompt, found):
             missing.append(index)
     return missing[::-1]
+
+
+def _are_left_over(texts: Sequence[str], prompt: str, found: Sequence[str]) -> bool:
+    """Whether `prompt` has `texts` besides what was `found`. An agent may put the task after later observations."""
+    for text in found:
+        prompt = prompt.replace(text, "\n", 1)
+    return _places(texts, prompt, len(prompt)) is not None
 
 
 def turn_ranges(indices: Iterable[int]) -> str:

@@ -7,7 +7,7 @@ __all__ = ['POINTS', 'page_box']
 
 # %% ../../../nbs/views/paper/05_layout.ipynb #7db808e3
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from agentrl_wb.core.pages.blocks import (
@@ -87,8 +87,10 @@ class _Layout:
         return text_box(short or text, width, tight=tight)
 
     def fold(self, fold: Fold, width: float) -> Box:
-        summary = text_box(fold.summary, width)
-        if fold.open == (fold.key in self.toggled):
+        is_closed = fold.open == (fold.key in self.toggled)
+        arrow = Span("\u25b8 " if is_closed else "\u25be ", "muted")
+        summary = text_box(replace(fold.summary, spans=[arrow, *fold.summary.spans]), width)
+        if is_closed:
             return summary
         return stacked([summary, self.section(Section(fold.body()), width)], 0)
 
