@@ -176,7 +176,7 @@ test-unsloth: .venvs/unsloth/triton-installed
 	$(OFFLINE) OMP_NUM_THREADS=1 TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR)/.venvs/unsloth/triton \
 		.venvs/unsloth/bin/pytest -q -m unsloth tests/test_unsloth_gpu_code.py
 	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venvs/unsloth/templates .venvs/unsloth/bin/pytest -q -n 2 --dist loadfile \
-		$(foreach name,browser notebooks views real_envs,--ignore tests/test_$(name).py) --ignore tests/views
+		$(foreach name,browser notebooks kernel_interrupts real_envs,--ignore tests/test_$(name).py) --ignore tests/views
 
 test-vllm: .venvs/vllm/installed
 	$(OFFLINE) OMP_NUM_THREADS=1 VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind \

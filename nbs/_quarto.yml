@@ -34,7 +34,7 @@ website:
           - { section: models, contents: "models/**/*.ipynb" }
           - { section: sampling, contents: "sampling/**/*.ipynb" }
           - { section: analysis, contents: analysis/*.ipynb }
-          - { section: views, contents: views/*.ipynb }
+          - { section: views, contents: "views/**/*.ipynb" }
           - { section: losses, contents: losses/*.ipynb }
           - { section: curricula, contents: curricula/*.ipynb }
           - { section: transforms, contents: transforms/*.ipynb }

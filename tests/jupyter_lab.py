@@ -81,3 +81,8 @@ def run_notebook(page, address, folder, sources):
     page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
     expect(page.locator(".jp-Cell-outputArea").last).to_contain_text("finished")
     return [page.locator(".jp-Cell-outputArea").nth(index) for index in range(len(sources))]
+
+
+def save_notebook(page):
+    with page.expect_response(lambda reply: reply.request.method == "PUT" and "views.ipynb" in reply.url):
+        page.keyboard.press("Control+s")

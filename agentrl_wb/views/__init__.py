@@ -6,15 +6,15 @@
 __all__ = ['episode', 'credit', 'tree', 'reward_lab', 'run', 'checkpoints', 'memory', 'skills', 'heat_map', 'what_if']
 
 # %% ../../nbs/views/index.ipynb #99fd4218
-from .branches import tree
-from .browser import run
 from .conversation import episode
-from .counterfactual import what_if
-from .heatmap import credit
-from .memory_diff import memory
+from .heat_maps.heatmap import credit
+from .heat_maps.weights import reward_lab
+from .memories.memory_diff import memory
+from .memories.skill_browser import skills
+from .runs.browser import run
+from .runs.task_history import checkpoints
 from .shares import heat_map
-from .skill_browser import skills
-from .task_history import checkpoints
-from .weights import reward_lab
+from .trees.branches import tree
+from .what_ifs.counterfactual import what_if
 
 _all_ = ["episode", "credit", "tree", "reward_lab", "run", "checkpoints", "memory", "skills", "heat_map", "what_if"]

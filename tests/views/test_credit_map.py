@@ -7,7 +7,7 @@ import pytest
 from reading_panels import action_spans, grids, html_cells, press, words
 
 import agentrl_wb as wb
-from agentrl_wb.views.action_labels import action_labels, display_width
+from agentrl_wb.views.heat_maps.action_labels import action_labels, display_width
 
 
 def rollouts_of(*groups):

@@ -10,8 +10,8 @@ from page_reading import blocks_in, words_in
 import agentrl_wb as wb
 from agentrl_wb.core.pages.blocks import Bubble, Section
 from agentrl_wb.core.pages.folding import folded
-from agentrl_wb.views.differences import _aligned, difference, words_of
-from agentrl_wb.views.memory_turns import remembered
+from agentrl_wb.views.memories.differences import _aligned, difference, words_of
+from agentrl_wb.views.memories.memory_turns import remembered
 
 
 def episode_with(notes, observation="Nothing new."):

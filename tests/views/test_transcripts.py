@@ -8,8 +8,8 @@ import pytest
 import agentrl_wb as wb
 from agentrl_wb.core.pages.blocks import Bubble, Fold, Section, Span, Text
 from agentrl_wb.core.pages.credit_marks import MOST_BLAME, MOST_CREDIT, credit_marks
-from agentrl_wb.core.pages.folding import folded, highlighted
 from agentrl_wb.core.pages.dropped import out_of_window
+from agentrl_wb.core.pages.folding import folded, highlighted
 from agentrl_wb.core.pages.transcript import Marks, transcript
 
 WORDS = ["door", "ok", "钥匙在抽屉里", "المفتاح", "<b>", "42", "\n"]

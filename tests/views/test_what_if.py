@@ -7,7 +7,7 @@ import pytest
 
 import agentrl_wb as wb
 from agentrl_wb.core.records import remember_weights
-from agentrl_wb.views.tries import Try, difference
+from agentrl_wb.views.what_ifs.tries import Try, difference
 
 
 class Doors(wb.Env):
