@@ -1877,6 +1877,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'agentrl_wb/core/storage_index.py'),
                                                'agentrl_wb.core.storage_index._first_task': ( 'core/storage_index.html#_first_task',
                                                                                               'agentrl_wb/core/storage_index.py'),
+                                               'agentrl_wb.core.storage_index._line_spans': ( 'core/storage_index.html#_line_spans',
+                                                                                              'agentrl_wb/core/storage_index.py'),
                                                'agentrl_wb.core.storage_index.group_lines': ( 'core/storage_index.html#group_lines',
                                                                                               'agentrl_wb/core/storage_index.py'),
                                                'agentrl_wb.core.storage_index.read_groups': ( 'core/storage_index.html#read_groups',

@@ -7,7 +7,9 @@ __all__ = ['TaskKey', 'GroupLine', 'group_lines', 'read_groups']
 
 # %% ../../nbs/core/04_storage_index.ipynb #3f1050c1
 import json
-from collections.abc import Iterable
+import mmap
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +18,9 @@ from .storage import check_complete, parse_group, parse_header, reading_line
 from .util.garbage import collection_paused
 from .util.interrupts import interruptible
 
-_TASK = '"task":'
+_COUNTED_BYTES = 2**24
+_BLANK = re.compile(rb"\s*")
+_TASK = b'"task":'
 _ONCE_A_TURN = b'"next_observation":'
 
 # %% ../../nbs/core/04_storage_index.ipynb #be1f3a97
@@ -36,26 +40,51 @@ class GroupLine(NamedTuple):
     turns: int
 
 
-def _first_task(line: str) -> TaskKey | None:
-    start = line.find(_TASK)
+def _first_task(content: mmap.mmap, start: int, stop: int) -> TaskKey | None:
+    """A line can have megabytes, so only as much of it is decoded as the task takes."""
+    start = content.find(_TASK, start, stop)
     if start < 0:
         return None
-    task, _ = json.JSONDecoder().raw_decode(line[start + len(_TASK) :].lstrip())
-    return TaskKey(str(task["id"]), json.dumps(task, sort_keys=True))
+    start += len(_TASK)
+    end = start
+    while True:
+        end = min(start + 8 * (end - start) + 1024, stop)
+        try:
+            task, _ = json.JSONDecoder().raw_decode(content[start:end].decode().lstrip())
+        except ValueError:
+            if end == stop:
+                raise
+        else:
+            return TaskKey(str(task["id"]), json.dumps(task, sort_keys=True))
+
+
+def _line_spans(content: mmap.mmap, start: int) -> Iterator[tuple[int, int]]:
+    while start < len(content):
+        stop = content.find(b"\n", start) + 1 or len(content)
+        yield start, stop
+        start = stop
 
 
 @interruptible()
 def group_lines(path: Path) -> list[GroupLine]:
-    """The places of the groups in a rollouts file."""
-    found = []
-    with path.open("rb", buffering=2**20) as file:
+    """The places of the groups in a rollouts file. Past its first megabytes, turns are estimated from sizes."""
+    found: list[GroupLine] = []
+    with path.open("rb") as file:
         header = parse_header(path, 1, file.readline())
-        offset = file.tell()
-        for number, line in enumerate(file, 2):
-            if not line.isspace():
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            counted_turns = 0
+            counted_bytes = 0
+            for number, (start, stop) in enumerate(_line_spans(content, file.tell()), 2):
+                if _BLANK.fullmatch(content, start, stop):
+                    continue
+                if start < _COUNTED_BYTES or not counted_bytes:
+                    turns = content[start:stop].count(_ONCE_A_TURN)
+                    counted_turns += turns
+                    counted_bytes += stop - start
+                else:
+                    turns = (stop - start) * counted_turns // counted_bytes
                 with reading_line(path, number):
-                    found.append(GroupLine(number, offset, _first_task(line.decode()), line.count(_ONCE_A_TURN)))
-            offset += len(line)
+                    found.append(GroupLine(number, start, _first_task(content, start, stop), turns))
     check_complete(path, header, len(found))
     return found
 

@@ -160,7 +160,7 @@ _TEXT_LINE = 0.15
 
 def _chart(title: str, lines: Sequence[_Line], step: int | None) -> Chart:
     """The legend stands under the axes, since a small chart has no free corner."""
-    heading = textwrap.fill(title, _LETTERS - 1, max_lines=3)
+    heading = textwrap.fill(title, _LETTERS, max_lines=3)
     legend_lines = sum(len(line.legend()) for line in lines)
 
     def draw(axes: Any) -> None:
@@ -174,7 +174,7 @@ def _chart(title: str, lines: Sequence[_Line], step: int | None) -> Chart:
             axes.axvline(step, color=GREY, linewidth=0.8, zorder=1)
 
     width, height = _CHART
-    above = 0.3 + _TEXT_LINE * heading.count("\n")
+    above = 0.36 + _TEXT_LINE * heading.count("\n")
     below = 0.45 + _TEXT_LINE * legend_lines
     height += _TEXT_LINE * (legend_lines + heading.count("\n"))
     box = (0.25, below / height, 0.7, 1 - (above + below) / height)

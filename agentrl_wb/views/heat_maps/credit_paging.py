@@ -119,9 +119,10 @@ class PagedPanels(View):
         blocks.append(Columns([[actions], [maps]]) if isinstance(actions, Grid) else maps)
         blocks.append(note("Episodes by turns. Blue is made more likely, orange less. \u2713 success, \u2717 failure."))
         blocks += [*self._left_out_notes(g, rows), *training_notes(sheet)]
+        blocks += self._open_turn(panels)
         if not isinstance(actions, Grid):
             blocks.append(Section([actions], scrolls=True))
-        return [*blocks, *self._open_turn(panels), self._list()]
+        return [*blocks, self._list()]
 
     def _sheet(self) -> Sheet:
         page = self._page.value
