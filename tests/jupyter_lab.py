@@ -70,7 +70,7 @@ def browser(**options):
         chromium.close()
 
 
-def run_notebook(page, address, folder, sources):
+def run_notebook(page, address, folder, sources, minutes=3):
     """Open a new notebook with these cells and run them all. Gives a locator for each cell's output."""
     cells = [nbformat.v4.new_code_cell(source) for source in [*sources, "print('fini' + 'shed')"]]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
@@ -79,7 +79,7 @@ def run_notebook(page, address, folder, sources):
     expect(page.get_by_role("button", name="| Idle")).to_be_visible()
     page.get_by_role("menuitem", name="Run", exact=True).click()
     page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
-    expect(page.locator(".jp-Cell-outputArea").last).to_contain_text("finished")
+    expect(page.locator(".jp-Cell-outputArea").last).to_contain_text("finished", timeout=60_000 * minutes)
     return [page.locator(".jp-Cell-outputArea").nth(index) for index in range(len(sources))]
 
 

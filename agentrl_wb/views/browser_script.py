@@ -165,7 +165,7 @@ SCRIPT = _PATCH + _KEEP_COPY + _EVENTS
 # %% ../../nbs/views/06_browser_script.ipynb #417a1fca
 STYLE = """
 .wb-live { color: var(--jp-content-font-color1, inherit); font-size: var(--jp-content-font-size1, 14px);
-  width: 100%; min-width: 0; outline: none }
+  width: 100%; min-width: 0; box-sizing: border-box; padding: 2px 6px; outline: none }
 .wb-live[aria-busy=true] { cursor: progress; opacity: .6; transition: opacity .2s .5s }
 .wb-live :is([data-sets], [data-toggle]) { cursor: pointer }
 .wb-live :is([data-sets], [data-toggle]):hover { box-shadow: inset 0 0 0 99em #8882 }

@@ -97,7 +97,9 @@ def test_the_turns_out_of_the_window_are_those_that_the_agent_dropped(size, keep
     for index, turn in enumerate(turns):
         assert out_of_window(turns, index, turn.calls[0]) == list(range(keep_first, index - size))
     sections, _ = transcript(turns, Marks(selected=20))
-    assert [index for index, section in enumerate(sections) if section.faded] == list(range(keep_first, 20 - size))
+    marked = [index for index, section in enumerate(sections) if "out of the window" in str(section.blocks[0])]
+    assert marked == list(range(keep_first, 20 - size))
+    assert [index for index, section in enumerate(sections) if section.faded] == list(range(1, 20 - size))
 
 
 def test_what_an_agent_adds_stays_in_sight_when_the_message_is_folded():

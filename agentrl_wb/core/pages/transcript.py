@@ -95,7 +95,9 @@ class _Transcript:
         if is_last or turn.next_observation != self.turns[index + 1].observation:
             blocks += self.observation(turn.next_observation, f"{key}.next", speaker="result")
         self.new_messages.finish(turn)
-        return Section(blocks, selected=index == self.marks.selected, faded=index in self.left)
+        has_system = any(isinstance(block, Bubble) and block.speaker == "system" for block in blocks)
+        is_faded = index in self.left and not has_system  # a window keeps the system message
+        return Section(blocks, selected=index == self.marks.selected, faded=is_faded)
 
     def title(self, index: int) -> Text:
         turn = self.turns[index]
@@ -113,7 +115,7 @@ class _Transcript:
         if turn.hidden_reward:
             spans.append(Span(f" hidden reward {turn.hidden_reward:+.3g}", "muted"))
         if index in self.left:
-            spans.append(Span(f" out of the window at turn {self.marks.selected}", "italic"))
+            spans.append(Span(f" its observation is out of the window at turn {self.marks.selected}", "italic"))
         return Text(spans, "small")
 
     def observation(self, observation: Observation, key: str, speaker: str = "", unseen: str = "") -> list[Block]:
