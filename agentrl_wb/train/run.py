@@ -134,7 +134,7 @@ class Run:
 
     def report(self, path: PathLike | None = None) -> Path:
         """Write the HTML report, by default into the run's folder, and return its path."""
-        from agentrl_wb.views.runs.report import report_html
+        from agentrl_wb.views.run_pages.report import report_html
 
         target = self.dir / "report.html" if path is None else Path(path).expanduser()
         write_text(target, report_html(self._folder))

@@ -11,8 +11,8 @@ from .heat_maps.heatmap import credit
 from .heat_maps.weights import reward_lab
 from .memories.memory_diff import memory
 from .memories.skill_browser import skills
-from .runs.browser import run
-from .runs.task_history import checkpoints
+from .run_pages.browser import run
+from .run_pages.task_history import checkpoints
 from .shares import heat_map
 from .trees.branches import tree
 from .what_ifs.counterfactual import what_if

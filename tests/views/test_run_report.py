@@ -41,7 +41,7 @@ def test_a_report_holds_what_the_model_saw_and_hides_tracebacks(run):
 
 
 def test_failures_come_first_when_transcripts_do_not_fit(run, monkeypatch):
-    monkeypatch.setattr("agentrl_wb.views.runs.report._MEGABYTES", {"held out": 0.02, "training": 0})
+    monkeypatch.setattr("agentrl_wb.views.run_pages.report._MEGABYTES", {"held out": 0.02, "training": 0})
     html = run.report().read_text(encoding="utf-8").partition("<h2>Training")[0]
     held = [number for number in range(200) if f"Room 2 of house {number}." in html]
     assert set(FAILURES) < set(held) and len(held) < 50

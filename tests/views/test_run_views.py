@@ -150,8 +150,8 @@ def test_a_run_with_parts_missing_shows_the_rest(tmp_path):
 
 
 def test_a_large_step_is_read_as_far_as_it_is_needed(tmp_path, monkeypatch):
-    monkeypatch.setattr("agentrl_wb.views.runs.browser.QUICK_TURNS", 30)
-    monkeypatch.setattr("agentrl_wb.views.runs.task_table.QUICK_TURNS", 30)
+    monkeypatch.setattr("agentrl_wb.views.run_pages.browser.QUICK_TURNS", 30)
+    monkeypatch.setattr("agentrl_wb.views.run_pages.task_table.QUICK_TURNS", 30)
     folder = write_run(tmp_path / "a", {1: {"train": doors(10, [38], size=4)}})
     assert "only the first 1 of its 10 groups" in page(views.run(folder))
     for move, opened in (({"show": "failed"}, 38), ({"episode": 30}, 30), ({"page": 4}, 32)):
