@@ -66,7 +66,7 @@ check-export: setup
 	|| { echo "agentrl_wb/ is not what nbs/ exports. Edit the notebooks, then run: make export"; exit 1; }
 
 test-notebooks: setup
-	OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers 2 --skip-folder-re '^([_.]|tutorials)'
+	OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers 2 --skip-folder-re '^([_.]|tutorials|views)'
 
 test-package: setup
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile --ignore tests/gpu --ignore tests/methods \
@@ -79,6 +79,7 @@ test-inputs: setup
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile tests/inputs
 
 test-views: setup
+	OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers 2 nbs/views
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile tests/views
 
 test-programs: setup

@@ -24,7 +24,8 @@ courier = wb.Rollouts.example("courier")
 half = wb.group_reward(lambda group: [None if group.task == courier[1].task else 0] * 4 + [0] * 4, name="half")
 skills = wb.stores.SkillStore()
 agent = wb.agents.Window(0, keep_first=False) | wb.agents.Skills(skills, k=1, per="turn") | wb.agents.Reason()
-options = {"transforms": [skills.learn], "losses": [], "eval_tasks": 2, "keep_episodes": 2, "dir": "skills"}
+options = {"transforms": [skills.learn], "losses": [], "keep_episodes": 2, "dir": "skills"}
+options |= {"eval_tasks": 2, "eval_every": 5}
 sampling = wb.Sampling(max_new_tokens=4)
 run = wb.Trainer(wb.pocket(), wb.envs.Sorting(), agent=agent, sampling=sampling, tasks_per_step=2, **options).fit(5)
 run.report("report.html")""",
@@ -59,6 +60,17 @@ walker = wb.Scripted(lambda messages, choices: "walk")
 long = wb.rollout(walker, Rooms(), 2, 5)
 wb.views.episode(long)""",
     "what if": "wb.views.what_if(walker, Rooms(), long, group_size=2)",
+    "slow": """import pathlib
+import time
+
+
+def waiting(messages, choices):
+    while not pathlib.Path("go").exists():
+        time.sleep(0.05)
+    return "walk"
+
+
+wb.views.what_if(wb.Scripted(waiting), Rooms(), long, group_size=2)""",
 }
 
 
@@ -102,6 +114,16 @@ def test_the_run_and_its_report_show_the_prompt_that_the_model_got(outputs, fold
         for words in ("Advice:", "Think briefly about what to do.", "Not in this prompt: the observation"):
             expect(page).to_contain_text(words)
     report.close()
+
+
+def test_the_step_box_goes_from_one_saved_step_to_the_next(outputs):
+    view = live(outputs, "run")
+    view.locator("[data-control=kind]").select_option("held out")
+    expect(view).to_contain_text("Step 5, held out")
+    view.locator("[type=number][data-control=step]").press("ArrowDown")
+    expect(view).to_contain_text("Step 0, held out")
+    view.locator("[data-control=kind]").select_option("training")
+    expect(view).to_contain_text(", training")
 
 
 def test_skills_of_a_pruned_run_show_the_rest(outputs):
@@ -160,17 +182,20 @@ def test_a_turn_opens_by_keyboard_and_the_pdf_holds_what_is_on_screen(outputs):
     text = subprocess.check_output(["pdftotext", download.value.path(), "-"], text=True)
     for words in ("Group 0", "task doors", "wait", "quit", "GiGPO", "unmatched", "scale", "Turn 3", "The door opens."):
         assert words in text
+    cell.press("Escape")
+    expect(view).not_to_contain_text("The door opens.")
 
 
 def test_long_episodes_are_stepped_searched_and_unfolded(outputs):
     view = live(outputs, "long")
     assert view.bounding_box()["height"] < 1400
     view.locator("tr[data-sets]").nth(1).click()
-    for key in ["ArrowDown", *["ArrowRight"] * 12]:
+    for key in ["ArrowDown", "Enter", *["ArrowRight"] * 12]:
         view.page.keyboard.press(key)
     selected = view.locator("[data-selected]")
     expect(selected).to_contain_text("Turn 12")
-    expect(selected).to_be_in_viewport()
+    scroller = view.locator("[data-scrolls]").bounding_box()
+    assert 0 <= selected.bounding_box()["y"] - scroller["y"] < scroller["height"] / 2
     expect(view).to_contain_text("Group 0, episode 2")
     expect(selected).not_to_contain_text("Mark 12.")
     selected.get_by_role("button", name="characters").click()
@@ -191,6 +216,17 @@ def test_a_typed_action_is_played_beside_the_original(outputs):
     expect(view).to_contain_text("You are out.")
 
 
+def test_a_slow_try_shows_its_progress(outputs, folder):
+    view = live(outputs, "slow")
+    view.get_by_role("button", name="Resample").click()
+    try:
+        expect(view.locator("[data-progress^='working']")).to_be_visible()
+    finally:
+        (folder / "go").touch()
+    expect(view.locator("tr", has_text="resampled")).to_be_visible()
+    expect(view.locator("[data-progress]")).to_have_count(0)
+
+
 def test_a_reopened_notebook_shows_the_last_state_and_no_widget_error(outputs, tmp_path):
     chromium = outputs["run"].page.context.browser
     page = chromium.new_page(viewport={"width": 1400, "height": 1600})
@@ -204,6 +240,10 @@ def test_a_reopened_notebook_shows_the_last_state_and_no_widget_error(outputs, t
         page.reload()
         drag(view, "step_cost", 1.0)
         expect(output.locator(".wb-copy")).to_contain_text("1 env + 1 step_cost")
+        expect(output.locator(".wb-stopped")).to_have_count(0)
+        page.get_by_role("button", name="Restart the kernel", exact=True).click()
+        page.get_by_role("button", name="Confirm Kernel Restart").click()
+        expect(output.locator(".wb-stopped")).to_be_visible()
         save_notebook(page)
     assert "widgets" not in nbformat.read(tmp_path / "views.ipynb", as_version=4).metadata
 

@@ -56,7 +56,13 @@ function keepCopy(model) {
 # %% ../../nbs/views/06_browser_script.ipynb #69ce7818
 _EVENTS = """
 function valueOf(input) {
-  if (input.dataset.stops) return JSON.parse(input.dataset.stops)[input.valueAsNumber];
+  const stops = JSON.parse(input.dataset.stops ?? "[]");
+  if (stops.length && input.type === "range") return stops[input.valueAsNumber];
+  const move = input.valueAsNumber - Number(input.defaultValue);
+  if (stops.length && Math.abs(move) === 1) {  // a box's arrows go to the next stop
+    const ahead = stops.filter((stop) => (stop - input.valueAsNumber) * move >= 0);
+    if (ahead.length) return move > 0 ? Math.min(...ahead) : Math.max(...ahead);
+  }
   if (input.type === "range" || input.type === "number") return input.value === "" ? null : input.valueAsNumber;
   return input.value;
 }
@@ -87,6 +93,7 @@ function render({ model, el }) {
   const queue = new Map();  // each waiting request, as a function, since the page may change before it is sent
   let isBusy = false;
   let typing = null;
+  let pressed = null;
   el.classList.add("wb-live");
   el.tabIndex = -1;
 
@@ -111,7 +118,12 @@ function render({ model, el }) {
   };
   const press = (element) => {
     const request = requestOf(element);
+    pressed = element;
     ask(Symbol(), () => request);
+  };
+  const step = (key, target) => {
+    ask(Symbol(), () => requestOf(buttonFor(key, target, el)));
+    if (!target.matches("button")) el.focus({ preventScroll: true });  // or Enter would go back to the old row
   };
   const draw = () => {
     const fresh = document.createElement("template");
@@ -135,21 +147,28 @@ function render({ model, el }) {
   });
   el.addEventListener("keydown", (event) => {
     const { target, key } = event;
-    if (event.ctrlKey || event.metaKey || event.altKey || event.shiftKey || key === "Escape") return;
+    if (event.ctrlKey || event.metaKey || event.altKey || event.shiftKey) return;
+    if (key === "Escape" && !buttonFor(key, target, el)) return;
     event.stopPropagation();  // or the notebook would take the key for a command
     if (target.matches("input, select, textarea")) return;
     if ((key === "Enter" || key === " ") && target.matches(ACTIVE)) press(target);
-    else if (buttonFor(key, target, el)) ask(Symbol(), () => requestOf(buttonFor(key, target, el)));
+    else if (buttonFor(key, target, el)) step(key, target);
     else return;
     event.preventDefault();
   });
   model.on("msg:custom", (reply, buffers) => {
+    el.classList.remove("wb-stopped");
+    if (reply.progress && isBusy) pressed?.parentElement?.setAttribute("data-progress", reply.progress);
     if (reply.sender !== sender) return;
+    const wasOpen = el.querySelector("[data-selected]");
     if (reply.file) download(reply.file, buffers[0]);
     draw();  // a refused value leaves the page as it was, and its input must go back
+    const news = el.querySelector(".wb-problem:not(:empty)") ?? (wasOpen ? null : el.querySelector("[data-selected]"));
+    if (news && document.activeElement.type !== "range") news.scrollIntoView({ block: "nearest" });
     isBusy = false;
     sendNext();
   });
+  model.on("comm_live_update", () => el.classList.add("wb-stopped"));
   model.on("change:html", () => isBusy || draw());
   model.on("change:copy", () => keepCopy(model));
   draw();
@@ -188,6 +207,9 @@ STYLE = """
 .wb-toolbar button { cursor: pointer }
 .wb-toolbar button[aria-disabled] { opacity: .4; cursor: default }
 .wb-toolbar.wb-saving { justify-content: flex-end; font-size: .82em; opacity: .8 }
+.wb-toolbar[data-progress]::after { content: attr(data-progress) }
+.wb-stopped::before { content: "The kernel has stopped. Run the cell again to use this view."; font-weight: 600 }
+.wb-stopped .wb-toolbar { opacity: .4 }
 .wb-problem { white-space: pre-wrap; padding: 4px 10px; border-radius: 6px; background: #e1690a30 }
 .wb-problem:empty { display: none }
 """

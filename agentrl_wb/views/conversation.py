@@ -7,7 +7,8 @@ __all__ = ['Conversation', 'episode']
 
 # %% ../../nbs/views/11_conversation.ipynb #040ba90a
 from ..core.advantages import Estimator
-from ..core.pages.blocks import Block
+from ..core.pages.blocks import Block, Toolbar
+from ..core.pages.controls import Menu
 from ..core.records import Episode, Group
 from ..core.rollouts import Rollouts
 from ..credit import make
@@ -17,18 +18,20 @@ from .viewer import Viewer
 
 # %% ../../nbs/views/11_conversation.ipynb #d02c9ba6
 class Conversation(View):
-    """The controls are the viewer's. `episode` counts through all groups."""
+    """The controls are the viewer's, and `list`, which can be hidden for a figure."""
 
     def __init__(self, rollouts: Rollouts, credit: Estimator | str) -> None:
         self._viewer = Viewer(rollouts, Credit(rollouts, make(credit)))
-        super().__init__(self._viewer.controls)
+        self._list = Menu("shown" if len(rollouts.episodes) > 1 else "hidden", ("shown", "hidden"))
+        super().__init__(self._viewer.controls | {"list": self._list})
 
     def _moved(self, name: str) -> None:
         self._viewer.moved(name)
 
     def _blocks(self) -> list[Block]:
-        is_alone = len(self._viewer.rollouts.episodes) == 1 and self._viewer.episode is not None
-        return self._viewer.episode_blocks() if is_alone else self._viewer.blocks()
+        is_listed = self["list"] == "shown" or self._viewer.episode is None
+        blocks = self._viewer.blocks() if is_listed else self._viewer.episode_blocks()
+        return [*blocks, Toolbar({"list": self._list})] if len(self._viewer.rollouts.episodes) > 1 else blocks
 
 
 def episode(source: Rollouts | Group | Episode, *, colour: str = "logprob", credit: Estimator | str = "grpo") -> View:

@@ -160,12 +160,12 @@ _TEXT_LINE = 0.15
 
 def _chart(title: str, lines: Sequence[_Line], step: int | None) -> Chart:
     """The legend stands under the axes, since a small chart has no free corner."""
-    heading = textwrap.fill(title, _LETTERS, max_lines=3)
+    heading = textwrap.fill(title, _LETTERS + 4, max_lines=3)
     legend_lines = sum(len(line.legend()) for line in lines)
 
     def draw(axes: Any) -> None:
         _draw_panel(axes, heading, lines)
-        axes.title.set_fontsize("medium")
+        axes.title.set(fontsize="medium", x=0.38)  # over the middle of the chart, labels included
         if legend_lines:
             look = {"frameon": False, "fontsize": 7.5, "borderpad": 0, "labelspacing": 0.3, "handletextpad": 0.2}
             under_label = offset_copy(axes.transAxes, axes.figure, x=-20, y=-30, units="points")

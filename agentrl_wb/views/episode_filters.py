@@ -8,7 +8,9 @@ __all__ = ['KINDS', 'ORDERS', 'turns_with', 'Filter']
 # %% ../../nbs/views/08_episode_filters.ipynb #7ac01cfb
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from ..core.pages.messages import tools_text
 from ..core.pages.windows import content_of, observed_texts
 from ..core.records import Episode, Turn
 
@@ -46,8 +48,13 @@ def turns_with(query: str, episode: Episode) -> Iterator[int]:
     """The turns in which `query` stands, in any letter case."""
     query = query.lower()
     in_earlier_prompts: set[str] = set()
+    offered: list[Any] = [None]
     for index, turn in enumerate(episode.turns):
         texts = list(_texts(turn, in_earlier_prompts))
+        for call in turn.calls:
+            if call.tools not in offered:
+                offered.append(call.tools)
+                texts.append(tools_text(call.tools or []))
         if turn is episode.turns[-1] or turn.next_observation != episode.turns[index + 1].observation:
             texts += observed_texts(turn.next_observation)
         if any(query in text.lower() for text in texts):

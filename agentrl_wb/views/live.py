@@ -19,7 +19,10 @@ from ..core.pages.blocks import Block
 from ..core.pages.elements import element
 from ..core.pages.markup import to_html
 from ..core.util.errors import UsageError
+from ..core.util.lines import Line
+from ..core.util.progress import showing
 from ..core.util.terminal import printable
+from ..core.util.work import Work, counted_into
 from .browser_script import SCRIPT, STYLE
 
 # %% ../../nbs/views/07_live.ipynb #4de39b16
@@ -41,12 +44,25 @@ _SAVING = element(
         for kind in ("pdf", "svg", "png", "html")
     ),
     class_="wb-toolbar wb-saving",
+    title="A file also holds what is scrolled out of sight. For a short figure, show fewer turns.",
 )
 _HIDE_DEAD_WIDGET = ".jp-OutputArea-child:has(.wb-copy) + .jp-OutputArea-child:not(:has(.wb-live)) { display: none }"
 
 
 def _described(error: Exception) -> str:
     return printable(str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}")
+
+
+class _LineInPage(Line):
+    """What a widget's callback displays goes to a log, so the browser shows this line beside the pressed button."""
+
+    delay = 0.5
+
+    def __init__(self, send: Callable[[dict[str, str]], None]) -> None:
+        self.send = send
+
+    def draw(self, work: Work) -> None:
+        self.send({"progress": work.line()})
 
 
 class LivePage(anywidget.AnyWidget):
@@ -100,6 +116,8 @@ class LivePage(anywidget.AnyWidget):
                 self._apply(request)
         except Exception as error:
             self.html = self._page(self.copy_id, _described(error))
+        except KeyboardInterrupt:
+            self.html = self._page(self.copy_id, "Interrupted. The view is as it was before.")
         finally:
             self._is_answering = False
             self.send(reply, files)
@@ -109,7 +127,9 @@ class LivePage(anywidget.AnyWidget):
         if "toggle" in request:
             self._view._toggled ^= {request["toggle"]}
         if "command" in request:
-            self._view._commands[request["command"]]()
+            work = Work("working")
+            with counted_into(work), showing(work, _LineInPage(self.send)):
+                self._view._commands[request["command"]]()
         self._view.set(**request.get("sets", {}))
 
 # %% ../../nbs/views/07_live.ipynb #8c8acbf2

@@ -23,6 +23,10 @@ class Credit:
         self._rollouts = rollouts
         self._estimator = estimator
 
+    def of(self, rollouts: Rollouts) -> "Credit":
+        """The same estimator's credit for other `rollouts`."""
+        return Credit(rollouts, self._estimator, self.label)
+
     @cached_property
     def by_turn(self) -> Sequence[Any]:
         return self._advantages("turn")

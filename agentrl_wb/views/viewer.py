@@ -230,6 +230,8 @@ class Viewer:
     def _credit_remark(self, advantages: Sequence[float], stars: Sequence[str]) -> str:
         if self.credit is None or self.place is None:
             return ""
+        if len(self.rollouts[self.place[0]].episodes) == 1:
+            return "This episode is alone in its group, so a trainer would drop it."
         if not self._is_compared(*self.place):
             return "Training leaves this episode out, so it has no advantages."
         if len(set(map(signed, advantages))) == 1 and not any(stars):
@@ -262,7 +264,7 @@ class Viewer:
         return self.credit.by_turn[g][e] if self.credit and self._is_compared(g, e) else ()
 
     def _is_compared(self, g: int, e: int) -> bool:
-        return e in compared(self.rollouts[g])
+        return len(self.rollouts[g].episodes) > 1 and e in compared(self.rollouts[g])
 
     def _marks(self, g: int, e: int) -> Marks:
         by_turn = self._by_turn(g, e)

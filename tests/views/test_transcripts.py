@@ -167,3 +167,22 @@ def test_rollouts_show_themselves_in_little_space_and_say_what_they_leave_out():
     html = wb.Rollouts([wb.Group([play()] * 40)])._repr_html_()
     assert len(html.encode()) < 500_000
     assert "not in this page" in html and "and 24 more" in html
+
+
+def test_a_client_s_examples_system_message_and_tools_are_shown_as_it_sent_them():
+    tools = [{"type": "function", "function": {"name": "look", "description": "Looks around."}}]
+    opening = [("user", "Is ice cold?"), ("assistant", "yes"), ("user", "Is fire cold?")]
+
+    def solve(task, client):
+        messages = [{"role": role, "content": content} for role, content in [("system", "Be brief."), *opening]]
+        client.chat.completions.create(model="policy", messages=messages, tools=tools)
+        messages[0] = {"role": "system", "content": "Be thorough."}
+        messages += [{"role": "assistant", "content": "no"}, {"role": "user", "content": "Why?"}]
+        client.chat.completions.create(model="policy", messages=messages)
+        return 1.0
+
+    view = wb.views.episode(play(env=wb.ClientEnv(solve), reply="no")).set(turn=1)
+    html = view.html()
+    assert "Be thorough." in html and "The tools are no longer offered." in html
+    assert not any(words in html for words in ("in no prompt", "Not in this prompt", "out of the window"))
+    assert "Looks around" in view.set(search="looks around").widget().html

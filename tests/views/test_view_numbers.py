@@ -127,7 +127,10 @@ def test_an_open_episode_has_its_rewards_and_advantages(seed):
         for number, episode in list(enumerate(scored.episodes))[:: 1 + len(rows) // 12]:
             expected = []
             for turn, advantage in zip(episode.turns, rows[number], strict=True):
-                expected += [("advantage", advantage)] if has_advantages(groups[number], episode) else []
+                is_compared = len(groups[number].episodes) > 1
+                expected += (
+                    [("advantage", advantage)] if is_compared and has_advantages(groups[number], episode) else []
+                )
                 expected += [(name, value) for name, value in turn.rewards.items() if value]
             texts = blocks_of(view.set(episode=number), Text)
             titles = [text for text in texts if str(text).startswith("Turn ") and text.spans[0].sets]

@@ -86,3 +86,20 @@ def test_looking_leaves_an_estimator_as_it_was(rollouts):
     estimator = Counting()
     assert "the advantage +1.00" in wb.views.episode(rollouts, credit=estimator, colour="advantage").html()
     assert estimator.calls == 0
+
+
+def test_an_episode_alone_has_no_advantage_and_a_hidden_list_keeps_it(rollouts):
+    alone = wb.views.episode(rollouts.episodes[7]).html()
+    assert "alone in its group" in alone and "advantage" not in alone
+    html = wb.views.episode(rollouts).set(episode=7, list="hidden").html()
+    assert f"the advantage {rollouts.advantages('grpo')[0][7][0]:+.2f}" in html and "200 episodes" not in html
+
+
+def test_what_if_keeps_the_rewards_that_the_lab_had_when_it_was_opened():
+    env = wb.envs.Courier()
+    cost = 0.05 * wb.rewards.step_cost()
+    lab = wb.views.reward_lab(wb.rollout(wb.Random(), env, 1, 4).score(cost)).set(episode=0)
+    view = wb.views.what_if(wb.Random(), env, lab, rewards=[cost]).play()
+    before = view.html()
+    lab.set(step_cost=1)
+    assert view.html() == before

@@ -42,6 +42,7 @@ def _number_box(name: str, value: float | None, **attributes: Any) -> Markup:
 
 def _index_inputs(name: str, control: Index) -> list[Markup]:
     stops = list(control.stops)
+    written_stops = json.dumps(stops) if stops else None
     position = control.value or 0
     if stops:
         position = min(range(len(stops)), key=lambda place: abs(stops[place] - position))
@@ -52,9 +53,10 @@ def _index_inputs(name: str, control: Index) -> list[Markup]:
         max=(len(stops) or control.count) - 1,
         value=position,
         data_control=name,
-        data_stops=json.dumps(stops) if stops else None,
+        data_stops=written_stops,
     )
-    return [slider, _number_box(name, control.value, min=0, max=control.count - 1, aria_label=name)]
+    box = _number_box(name, control.value, min=0, max=control.count - 1, aria_label=name, data_stops=written_stops)
+    return [slider, box]
 
 
 def _inputs(name: str, control: Control) -> list[Markup]:

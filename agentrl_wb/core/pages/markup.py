@@ -65,6 +65,7 @@ _BUBBLES = {
 }
 _TABLE = "margin:4px 0;color:inherit;font-size:0.95em;"
 _TABLE_CELL = f"text-align:left;vertical-align:top;padding:1px 8px;border:0;border-bottom:{_RULE};max-width:none;"
+_TABLE_HEAD = f"{_TABLE_CELL}font-weight:600;overflow:hidden;text-overflow:ellipsis;"
 _GRID_CELL = "padding:2px 4px;border:0;white-space:pre;text-align:center;border-radius:3px;max-width:none;"
 _NO_STRIPE = "background-color:transparent"
 
@@ -198,7 +199,7 @@ class _Writer:
         total = sum(table.widths)
         write = self.line if table.compact else self.text
         head = [
-            element("th", name, style=f"{_TABLE_CELL}font-weight:600;width:{100 * width / total:.1f}%")
+            element("th", name, style=f"{_TABLE_HEAD}width:{100 * width / total:.1f}%")
             for name, width in zip(table.head, table.widths, strict=True)
         ]
         rows = [element("tr", *head, style=_NO_STRIPE)]

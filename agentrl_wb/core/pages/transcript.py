@@ -50,7 +50,7 @@ class _Transcript:
         self.marks = marks
         self.bubbles = Bubbles(marks.search)
         self.new_messages = NewMessages(turns, shown.start)
-        self.tools: list[dict[str, Any]] | None = None
+        self.tools: dict[str, list[dict[str, Any]]] = {}  # those last offered, by the name of the call
         self.has_additions = False
         self.has_colours = False
         self.stars = credit_marks(marks.by_turn)
@@ -127,9 +127,12 @@ class _Transcript:
 
     def prompt(self, index: int, call: ShownCall, key: str) -> list[Block]:
         blocks: list[Block] = []
-        if call.tools and call.tools != self.tools:
-            blocks.append(self.bubbles.tools(call.tools, f"{key}.tools"))
-            self.tools = call.tools
+        tools = call.tools or []
+        if tools != self.tools.get(call.name, []):
+            blocks.append(
+                self.bubbles.tools(tools, f"{key}.tools") if tools else note("The tools are no longer offered.")
+            )
+            self.tools[call.name] = tools
         dropped = dropped_from(self.turns, index, call)
         if dropped:
             blocks.append(note(f"Not in this prompt: {dropped}."))

@@ -17,8 +17,9 @@ def content_of(message: Message) -> str:
 
 
 def observed_texts(observation: Observation) -> list[str]:
-    """The text of each message of an observation, less the empty ones."""
-    texts = [observation] if isinstance(observation, str) else map(content_of, observation)
+    """The texts of an observation, less the empty ones, and less a client's own system message and example replies."""
+    messages = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
+    texts = [content_of(message) for message in messages if message["role"] not in ("system", "assistant")]
     return [text.strip() for text in texts if text.strip()]
 
 

@@ -15,7 +15,7 @@ from contextvars import copy_context
 
 from .errors import log
 from .launcher import leads
-from .lines import suitable_line
+from .lines import Line, suitable_line
 from .stopping import cannot_resume, explaining_interrupts
 from .work import Work, counted_into, is_working
 
@@ -40,12 +40,12 @@ def _may_show() -> bool:
 
 
 @contextmanager
-def showing(work: Work) -> Iterator[None]:
+def showing(work: Work, line: Line | None = None) -> Iterator[None]:
     """Keep a line for `work` up to date during this block, unless the user wants none or the screen is taken."""
     if not _may_show():
         yield
         return
-    line = suitable_line()
+    line = line or suitable_line()
     ended = threading.Event()
     drawn = threading.Event()
 

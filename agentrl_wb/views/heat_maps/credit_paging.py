@@ -115,7 +115,7 @@ class PagedPanels(View):
         panels = self._panels(g)
         actions = action_block(sheet, panels[-1])
         maps = Columns([panel_blocks(sheet, panel) for panel in panels])
-        blocks = [*self._header(g, sheet), self._pager()]
+        blocks = [self._pager(), *self._header(g, sheet)]
         blocks.append(Columns([[actions], [maps]]) if isinstance(actions, Grid) else maps)
         blocks.append(note("Episodes by turns. Blue is made more likely, orange less. \u2713 success, \u2717 failure."))
         blocks += [*self._left_out_notes(g, rows), *training_notes(sheet)]

@@ -30,6 +30,7 @@ from .task_table import TaskMenu, TaskTable, number_text, pair_controls, parts_a
 from ..view import View
 
 _MOST_BYTES = 10**9  # of episodes, in which tasks are looked for
+_ONE_STEP = "Both sides are the same step, so nothing is compared. Training seldom plays a task twice."
 _MOST_ROWS = 20
 
 # %% ../../../nbs/views/run_pages/05_task_history.ipynb #a91b5ad5
@@ -118,7 +119,7 @@ class TaskHistory(View):
         if table and task:
             first, second = (saved.step for saved in table.steps)
             body = [
-                *table.blocks(self._task, self._controls["show"]),
+                *([note(_ONE_STEP)] if first == second else table.blocks(self._task, self._controls["show"])),
                 heading(f"Task {self['task']}"),
                 Toolbar({"task": self._task}),
                 *self._history(task, [first, second]),

@@ -324,11 +324,12 @@ def _viewer_of(source: Rollouts | Group | Episode | View) -> Viewer:
     other = getattr(source, "_viewer", None)
     if other is None:
         raise UsageError(f"{source!r:.80} has no open episode. Pass rollouts, or a view such as wb.views.episode.")
-    viewer = Viewer(as_rollouts(other.rollouts), other.credit, turns="1")
+    rollouts = as_rollouts(other.rollouts).visible()  # a copy, since the reward lab rewrites its own at each move
+    viewer = Viewer(rollouts, other.credit and other.credit.of(rollouts), turns="1")
     if other.episode is not None:
         for name in ("episode", "turn"):
             viewer.controls[name].value = other[name]
-        viewer.load(other.rollouts, other.credit)
+        viewer.load(rollouts, viewer.credit)
     return viewer
 
 

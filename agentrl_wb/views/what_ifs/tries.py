@@ -102,7 +102,7 @@ def _paid_episodes(episodes: Sequence[Episode]) -> list[Episode]:
 def _other_rewards(how: str) -> UsageError:
     return UsageError(
         f"These episodes were scored with other rewards: {how}. Pass the rewards= and env_weight= that scored them, "
-        "or score them anew with rollouts.score(*rewards)."
+        "or score them anew with rollouts.score(*rewards). In place of a schedule, pass its value at that step."
     )
 
 
