@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 .PHONY: setup demo lab export test test-all lint check-export test-notebooks test-package test-tutorials \
-	test-methods test-inputs test-views test-programs setup-envs test-envs test-course docs bench faults test-backends test-unsloth test-vllm \
+	test-methods test-inputs test-views test-promises test-programs setup-envs test-envs test-course docs bench faults test-backends test-unsloth test-vllm \
 	test-gpu bench-gpu test-bare test-gpu-backends test-verifiers
 
 INSTALL = PYTHONWARNINGS=ignore "$(BIN)/python" -m pip install --quiet --constraint constraints.txt --editable
@@ -44,7 +44,7 @@ export: setup
 
 test: lint check-export test-notebooks test-package
 
-test-all: setup-envs test test-methods test-inputs test-views test-programs test-bare test-envs test-verifiers test-tutorials
+test-all: setup-envs test test-methods test-inputs test-views test-promises test-programs test-bare test-envs test-verifiers test-tutorials
 
 setup-envs: .venv/installed-envs
 
@@ -68,9 +68,11 @@ check-export: setup
 test-notebooks: setup
 	OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers 2 --skip-folder-re '^([_.]|tutorials|views)'
 
+PROMISES = tests/test_docs.py tests/test_upgrades.py
+
 test-package: setup
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile --ignore tests/gpu --ignore tests/methods \
-		--ignore tests/inputs --ignore tests/views
+		--ignore tests/inputs --ignore tests/views $(addprefix --ignore ,$(PROMISES))
 
 test-methods: setup
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile tests/methods
@@ -81,6 +83,9 @@ test-inputs: setup
 test-views: setup
 	OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers 2 nbs/views
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile tests/views
+
+test-promises: setup
+	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile $(PROMISES)
 
 test-programs: setup
 	OMP_NUM_THREADS=1 "$(BIN)/pytest" -q --numprocesses 2 --dist loadfile --ignore tests/gpu -m program
