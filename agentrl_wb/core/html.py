@@ -11,14 +11,12 @@ from typing import Any
 
 import jinja2
 
-from .text import observation_text, outcome
 from .util.terminal import printable
 
 # %% ../../nbs/core/02_html.ipynb #e0049a1a
 @cache
 def _template(source: str) -> jinja2.Template:
     templates = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    templates.filters.update(text=observation_text, outcome=outcome)
     return templates.from_string(source)
 
 

@@ -81,7 +81,11 @@ class Filter:
             ids = [str(episode.task.id) for episode in episodes]
             wanted = {self.task} if self.task in ids else {name for name in ids if self.task in name}
             found = {index: episode for index, episode in found.items() if ids[index] in wanted}
-        found = {index: episode for index, episode in found.items() if self._in_range(episode) and self._has(episode)}
+        found = {
+            index: episode
+            for index, episode in found.items()
+            if self._in_range(episode) and self._passes_search(episode)
+        }
         if self.order == ORDERS[0]:
             return list(found)
         sign = -1 if self.order == "highest return" else 1
@@ -95,8 +99,8 @@ class Filter:
         is_too_high = self.max_return is not None and value > self.max_return
         return episode.valid and not is_too_low and not is_too_high
 
-    def _has(self, episode: Episode) -> bool:
-        if self.search.lower() in (episode.error or "").lower():
+    def _passes_search(self, episode: Episode) -> bool:
+        if not self.search or self.search.lower() in (episode.error or "").lower():
             return True
         return next(turns_with(self.search, episode), None) is not None
 

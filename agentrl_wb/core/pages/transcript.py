@@ -17,8 +17,8 @@ from .dropped import acting_call, dropped_from, out_of_window
 from .messages import ADDED, Bubbles
 from .new_messages import NewMessages
 from .replies import ShownCall, ShownTurn, reply_of, token_spans, words_and_calls
-from .windows import content_of, missing_turns, observed_texts
-from ..text import FORCED, Message, Observation
+from .windows import content_of, missing_turns, observed_messages, observed_texts
+from ..text import FORCED, Observation
 
 COLOURINGS = ("logprob", "entropy", "advantage", "none")
 _KEY_SHARES = {"logprob": (-1, -0.5, 0), "entropy": (0, 0.5, 1), "advantage": (-1, -0.5, 0, 0.5, 1)}
@@ -37,12 +37,6 @@ class Marks:
     selects: Callable[[int], Sets] | None = None
 
 # %% ../../../nbs/core/pages/13_transcript.ipynb #536151bc
-def _as_messages(observation: Observation) -> list[Message]:
-    if isinstance(observation, str):
-        return [{"role": "user", "content": observation}] if observation else []
-    return observation
-
-# %% ../../../nbs/core/pages/13_transcript.ipynb #cb295658
 class _Transcript:
     def __init__(self, turns: Sequence[ShownTurn], shown: range, marks: Marks) -> None:
         self.turns = turns
@@ -120,7 +114,7 @@ class _Transcript:
 
     def observation(self, observation: Observation, key: str, speaker: str = "", unseen: str = "") -> list[Block]:
         blocks: list[Block] = []
-        for place, message in enumerate(_as_messages(observation)):
+        for place, message in enumerate(observed_messages(observation)):
             text = self.bubbles.text([Span(content_of(message))], f"{key}.{place}")
             blocks.append(Bubble(unseen or speaker or message["role"], text, "unseen" if unseen else "seen"))
         return blocks
